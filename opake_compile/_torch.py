@@ -1,0 +1,250 @@
+"""Every use of a private part of torch. A new torch release should touch this file alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.fx
+from torch import Tensor
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+copy_all = torch._foreach_copy_
+unflatten = torch._utils._unflatten_dense_tensors
+register_pytree_node = _pytree.register_pytree_node
+outside_torch_compile = torch._disable_dynamo
+without_autocast = torch._C._DisableAutocast
+in_function_transform = torch._C._are_functorch_transforms_active
+
+
+def in_vmap() -> bool:
+    """Whether a `torch.func.vmap` is running."""
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a tensor is of a subclass that runs its own operations, and may have no memory."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+class _RandomnessMode(TorchDispatchMode):
+    def __init__(self, on_draw: Callable[[str], None]) -> None:
+        super().__init__()
+        self.on_draw = on_draw
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.on_draw(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def intercept_randomness(on_draw: Callable[[str], None]) -> Iterator[None]:
+    """Call `on_draw` before each torch operation that uses a random generator."""
+    with _disable_current_modes(), without_autocast(), _RandomnessMode(on_draw):
+        yield
+
+
+@functools.cache
+def has_cpp_compiler() -> bool:
+    """Whether Inductor can build kernels for the CPU."""
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+class Operand(NamedTuple):
+    """A contiguous tensor. A size that is a string is an input of the kernel."""
+
+    sizes: tuple[int | str, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Lowered(NamedTuple):
+    """What Inductor made of a function.
+
+    Attributes:
+        call: Takes one list, of the dynamic sizes and then the tensors, and empties it.
+        accepts: Whether the code is right for these dynamic sizes.
+    """
+
+    call: Callable[[list[Any]], Sequence[Tensor]]
+    source: str
+    accepts: Callable[[Sequence[int]], bool]
+
+
+class SizesDoNotFit(Exception):
+    """A function cannot be traced with its sizes free of each other."""
+
+
+_NEVER = 1 << 20
+_SETTINGS: dict[str, Any] = {
+    # The runtime has checked every operand, and these cost more than a small kernel.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # Recomputing elementwise work is always cheaper than a temporary the size of a leaf.
+    "realize_reads_threshold": _NEVER,
+    "realize_opcount_threshold": _NEVER,
+    "realize_acc_reads_threshold": _NEVER,
+    # Keeps the rule's own casts, and turns off fused multiply-add on a GPU, so that a value that
+    # two stages compute is bit-equal in both.
+    "emulate_precision_casts": True,
+    "cpp.dynamic_threads": True,
+    # Timing several launch shapes would sync the device, and could differ between replicas.
+    "triton.autotune_pointwise": False,
+    "deterministic": True,
+    "compile_threads": 1,
+}
+_SIDE_BY_SIDE = {"combo_kernels": True, "combo_kernels_autotune": 0}
+
+
+def _materialize_broadcasts(module: torch.fx.GraphModule) -> None:
+    """Compute a small value once, where Inductor would redo it for each element that it meets."""
+    from torch._inductor import inductor_prims
+
+    def dims(node: torch.fx.Node) -> int:
+        return sum(not isinstance(n, int) or n != 1 for n in node.meta["val"].shape)
+
+    def is_elementwise(node: torch.fx.Node) -> bool:
+        return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+    stored: dict[torch.fx.Node, torch.fx.Node] = {}
+    for node in list(filter(is_elementwise, module.graph.nodes)):
+        for arg in node.all_input_nodes:
+            while getattr(arg.target, "is_view", False):
+                arg = arg.all_input_nodes[0]
+            value = arg.meta.get("val")
+            if not is_elementwise(arg) or arg in stored or dims(arg) >= dims(node):
+                continue
+            if isinstance(value, Tensor) and value.is_floating_point() and value.is_contiguous():
+                with module.graph.inserting_after(arg):
+                    stride = [n if isinstance(n, int) else n.node.hint for n in value.stride()]
+                    copy = module.graph.call_function(
+                        inductor_prims.force_stride_order, (arg, stride)
+                    )
+                copy.meta["val"] = value
+                arg.replace_all_uses_with(copy, delete_user_cb=lambda user: user is not copy)  # noqa: B023
+                stored[arg] = copy
+    module.recompile()
+
+
+class _SourceOnly(BaseException):
+    """Stops Inductor once it has written its code."""
+
+
+@contextlib.contextmanager
+def _triton_source_only() -> Iterator[None]:
+    """Have Inductor write Triton for CPU tensors, and stop before it builds anything."""
+    from torch._inductor import config, graph, scheduler
+    from torch.utils import _triton
+
+    def stop(lowering: Any) -> None:
+        raise _SourceOnly(lowering.codegen()[0].value)
+
+    with (
+        config.patch({"cpu_backend": "triton", "fx_graph_cache": False}),
+        mock.patch.object(_triton, "has_triton", lambda *_, **__: True),
+        mock.patch.object(scheduler, "has_triton", lambda *_, **__: True),
+        mock.patch.object(_triton, "triton_hash_with_backend", lambda: "none"),
+        mock.patch.object(graph.GraphLowering, "compile_to_module", stop),
+    ):
+        yield
+
+
+def _not_built(args: list[Any]) -> Sequence[Tensor]:
+    raise RuntimeError("This kernel was only written out, for a device that is not here.")
+
+
+def lower(
+    function: Callable[..., Sequence[Tensor]],
+    operands: Sequence[Operand],
+    hints: Mapping[str, int],
+    *,
+    side_by_side: bool = False,
+    triton_source_only: bool = False,
+) -> Lowered:
+    """Compile a function whose only side effect is to end with `copy_` into its operands.
+
+    This enters `torch.compile`'s stack below Dynamo and AOTAutograd. The graph is known and needs
+    no gradient, their checks cost more than a small kernel, and Dynamo gives up after 8 variants.
+
+    Args:
+        hints: An example of each dynamic size, from which Inductor plans its loops. A hint that
+            is a multiple of 16 promises that the size is one too.
+        side_by_side: Launch independent Triton kernels as one.
+    """
+    from torch._dynamo.source import ConstantSource
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(without_autocast())
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(config.patch(_SETTINGS | (_SIDE_BY_SIDE if side_by_side else {})))
+        shapes = ShapeEnv(duck_shape=False)
+        fake = FakeTensorMode(shape_env=shapes)
+        sizes: dict[int | str, Any] = {}
+        for name, hint in hints.items():
+            source = ConstantSource(name)
+            symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
+            sizes[name] = shapes.create_symintnode(symbol, hint=hint, source=source)
+            if hint % 16 == 0:
+                bool(sizes[name] % 16 == 0)  # records a guard
+        symbols = [size.node.expr for size in sizes.values()]
+        with fake, torch._dispatch.python.enable_python_dispatcher():
+            inputs = [*sizes.values()] + [
+                torch.empty([sizes.get(n, n) for n in o.sizes], dtype=o.dtype, device=o.device)
+                for o in operands
+            ]
+            trace = make_fx(lambda *args: function(*args[len(sizes) :]), select_decomp_table())
+            try:
+                module = trace(*inputs)
+            except (RuntimeError, ValueError, IndexError) as error:
+                if not sizes:
+                    raise
+                raise SizesDoNotFit from error
+        _detach_from_mutations(module)
+        if operands[0].device.type == "cpu" and not triton_source_only:
+            _materialize_broadcasts(module)
+        stack.enter_context(tracing(TracingContext(fake)))
+        if triton_source_only:
+            stack.enter_context(_triton_source_only())
+        try:
+            compiled: Any = compile_fx_inner(module, inputs, is_inference=True)
+            call, text = compiled.current_callable, compiled.source_code
+        except _SourceOnly as stopped:
+            call, text = _not_built, stopped.args[0]
+    guards = [guard.expr for guard in shapes.guards]
+
+    def accepts(actual: Sequence[int]) -> bool:
+        values = list(zip(symbols, actual, strict=True))
+        return all(bool(guard.subs(values)) for guard in guards)
+
+    return Lowered(call, text, accepts)
+
+
+def _detach_from_mutations(module: torch.fx.GraphModule) -> None:
+    """Give the graph the shape that AOTAutograd would: nothing dead, and every write at the end."""
+    graph = module.graph
+    output = graph.output_node()
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        output.prepend(node)
+    graph.eliminate_dead_code()
+    module.recompile()

@@ -1,0 +1,1 @@
+"""From a traced graph to stages and kernels."""

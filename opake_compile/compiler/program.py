@@ -1,0 +1,174 @@
+"""A rule, compiled for one class of leaves, and the cache of such programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opake_compile.compiler.stages import cut, source_of
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph import host, marks, ops
+from opake_compile.graph.form import Shape, Target, form
+from opake_compile.graph.graph import Fit, RuleGraph
+from opake_compile.graph.host import HostFunction, Number, Source
+from opake_compile.graph.walk import ancestors
+from opake_compile.passes import PASSES
+from opake_compile.tracing.recipe import Hypers, Recipe
+from opake_compile.tracing.tracer import blaming_the_user, trace
+
+Observer = Callable[[str, RuleGraph], None]
+
+_MOST_VARIANTS = 8
+
+
+def build_graph(
+    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, observe: Observer | None = None
+) -> RuleGraph:
+    """Trace a rule and run the passes, the user's first. `observe` sees the graph after each."""
+    graph = trace(recipe, hypers, shape, target)
+    if observe:
+        observe("trace", graph)
+    for graph_pass in (*recipe.options.passes, *PASSES):
+        name = getattr(graph_pass, "__name__", type(graph_pass).__name__)
+        with blaming_the_user(f"The pass {name}"):
+            graph_pass(graph)
+        graph.check()
+        if observe:
+            observe(name, graph)
+    return graph
+
+
+def size_inputs(shape: Shape) -> dict[Source, Number]:
+    """A leaf's sizes, as inputs of a graph."""
+    return {("size", axis): size for axis, size in enumerate(shape)}
+
+
+class Program:
+    """Everything that the runtime needs to step leaves of one class.
+
+    Attributes:
+        slots: The state, by the name under which it is stored.
+        numbers: Gives the table of scalars, and then the new values of `host_writes`.
+        results: What the last stage gives: the state in `tensor_writes`, and then the update.
+        flat: The rule is elementwise, so leaves can be laid end to end.
+        opaque: The rule does something that does not line up with the leaf's axes.
+    """
+
+    def __init__(self, recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> None:
+        self.graph = graph = build_graph(recipe, hypers, shape, target)
+        self.target = target
+        # A rank's own state carries the rank, or a distributed checkpoint would take it for a
+        # replica and keep one worker's for all.
+        group = recipe.options.process_group
+        suffix = "" if group is None else f"@{dist.get_rank(group)}"
+        self.stored_name = {
+            name: name + (suffix if slot.form.per_worker else "")
+            for name, slot in graph.slots.items()
+        }
+        self.slots = {self.stored_name[name]: slot for name, slot in graph.slots.items()}
+        writes = {self.stored_name[name]: node for name, node in graph.writes.items()}
+        self.host_state = [name for name, slot in self.slots.items() if slot.form.host]
+        self.host_writes = [name for name in writes if name in self.host_state]
+        self.tensor_writes = [name for name in writes if name not in self.host_state]
+
+        scalars = [value.operand.node for value in graph.find(marks.scalar)]
+        self.table_size = len(scalars)
+        self.numbers = HostFunction([*scalars, *(writes[name] for name in self.host_writes)])
+        self._guards = HostFunction(list(graph.guards))
+        self._expected = list(graph.guards.values())
+
+        self.results = [*(writes[name] for name in self.tensor_writes), graph.update]
+        self.stages = cut(graph, self.results)
+        self.sources = {source_of(node) for stage in self.stages for node in stage.inputs}
+        self.reads_sizes = any(
+            role == "size" for role, _ in self.numbers.sources | self._guards.sources
+        )
+        live = [node for node in graph.live() if not form(node).host]
+        self.opaque = any(node.meta.get("opaque") or form(node).axes is None for node in live)
+        self.flat = all(map(_works_flat, live))
+        self.rounds = any(node.kwargs["stochastic"] for node in self.results)
+        self.sums = {n.kwargs["name"]: n.meta["line"] for n in live if n.target is marks.global_sum}
+
+    def holds(self, hypers: Hypers, shape: Shape) -> bool:
+        """Whether the rule would take the same branches with these numbers."""
+        inputs = hypers.readable | size_inputs(shape) if self.reads_sizes else hypers.readable
+        return self._guards(inputs) == self._expected
+
+    def initial(self, name: str, hypers: Hypers, shape: Shape, param: Callable[[], Any]) -> Any:
+        """A state's value before the first step: a number, or a tensor made from `param()`."""
+        init = self.slots[name].init
+        numbers = hypers.numbers | size_inputs(shape)
+        if not isinstance(init, Node):
+            return float(init)
+        if form(init).host:
+            return HostFunction([init])(numbers)[0]
+        return _evaluate(self.graph, init, numbers, param().to(self.target.dtype))
+
+
+def _works_flat(node: Node) -> bool:
+    if node.op == "placeholder":
+        return form(node).full or (source_of(node)[0] == "constant" and not form(node).shape)
+    if node.target in (marks.global_sum, marks.worker_mean, marks.store):
+        return form(node.all_input_nodes[0]).full
+    return ops.is_elementwise(ops.op_name(node)) and not node.meta.get("opaque")
+
+
+def _evaluate(
+    graph: RuleGraph, result: Node, numbers: Mapping[Source, Number], param: torch.Tensor
+) -> Any:
+    """Run the part of a graph that makes an initial value. Any other tensor lends only a shape."""
+    values: dict[Node, Any] = {}
+    for node in ancestors([result], stop=lambda node: form(node).host):
+        role, key = source_of(node)
+        if form(node).host:
+            dtype = torch.bool if form(node).dtype == torch.bool else param.dtype
+            values[node] = host.as_tensor(HostFunction([node])(numbers)[0], dtype, param.device)
+        elif role == "constant":
+            values[node] = graph.constants[key].to(param.device, form(node).dtype)
+        elif node.op == "placeholder":
+            shape = form(node).shape_for(tuple(param.shape))
+            values[node] = param if role == "param" else param.new_zeros(shape)
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            call = node.target
+            call = getattr(torch.Tensor, call) if isinstance(call, str) else call
+            values[node] = call(*args, **kwargs)
+    return values[result]
+
+
+def _shape_class(shape: Shape, fit: Fit) -> Any:
+    return (None, tuple(min(size, 2) for size in shape), shape)[fit]
+
+
+class Compiler:
+    """Gives the program for a leaf, and traces only if no earlier one holds for it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._programs: dict[Any, list[Program]] = {}
+
+    def program(self, hypers: Hypers, shape: Shape, target: Target) -> Program:
+        """The program for a leaf of this shape."""
+        try:
+            variant = hash(hypers.structure), hypers.structure, target
+        except TypeError as error:
+            raise ConfigurationError(
+                f"A hyper-parameter of {self.recipe.name} must be a number, a sequence of "
+                f"numbers or a hashable setting; got an {error}."
+            ) from None
+        for fit in Fit:
+            for program in self._programs.get((variant, fit, _shape_class(shape, fit)), ()):
+                if program.holds(hypers, shape):
+                    return program
+        program = Program(self.recipe, hypers, shape, target)
+        fit = program.graph.fit
+        if not shape and not program.flat:
+            fit = Fit.SHAPE
+        known = self._programs.setdefault((variant, fit, _shape_class(shape, fit)), [])
+        known[:] = [program, *known[: _MOST_VARIANTS - 1]]
+        return program

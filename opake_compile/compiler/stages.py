@@ -1,0 +1,137 @@
+"""Cutting a graph into stages, of which only the last writes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch.fx
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opake_compile.graph import marks, ops
+from opake_compile.graph.form import form
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.walk import ancestors, copy_into
+
+
+@dataclass(eq=False)
+class Stage:
+    """A piece of a graph that runs without waiting for other leaves or processes.
+
+    Attributes:
+        inputs: Nodes of the whole graph: its inputs, and results of earlier stages.
+        outputs: Nodes of the whole graph. For an exchange, the stage gives this leaf's part of
+            it; for a store, the value before rounding.
+        module: Takes the table of scalars and the inputs, and returns the outputs.
+        signature: Equal for stages that compute the same, whichever rule they came from.
+    """
+
+    inputs: list[Node]
+    outputs: list[Node]
+    module: torch.fx.GraphModule
+    writes: bool
+    signature: str
+
+
+def source_of(node: Node) -> tuple[str, Any]:
+    """Where a stage's input comes from. Earlier stages' results have the role "kept"."""
+    if node.target is marks.global_sum:
+        return "total", node.kwargs["name"]
+    result: tuple[str, Any] = node.meta.get("source", ("kept", None))
+    return result
+
+
+def is_per_leaf(node: Node) -> bool:
+    """Whether each leaf has its own value of a stage's input."""
+    return source_of(node)[0] not in ("total", "constant")
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether a node is elementwise, or only adds or drops dimensions of size one."""
+    name = ops.op_name(node)
+    if node.op == "placeholder" or node.target is marks.extent or ops.is_elementwise(name):
+        return True
+    if node.meta.get("opaque") or name == "transpose":
+        return False
+    before, after = form(node.all_input_nodes[0]).shape, form(node).shape
+    return [n for n in before if n != 1] == [n for n in after if n != 1]
+
+
+def _is_scalar(node: Node) -> bool:
+    return node.target is marks.scalar
+
+
+def cut(graph: RuleGraph, results: list[Node]) -> list[Stage]:
+    """The stages that compute the results, which are stores.
+
+    A node's level is the number of exchanges before it. Reductions, matmuls and values that are
+    smaller than the leaf are computed at their level and kept. The rest is recomputed by each
+    stage that needs it, so nothing the size of the model is stored on the way. The writes get a
+    stage with nothing to keep, because Inductor makes temporaries when writes meet reductions.
+    """
+    sums = [value.node for value in graph.find(marks.global_sum)]
+    nodes = ancestors([*results, *sums], stop=_is_scalar)
+    level: dict[Node, int] = {}
+    from_leaf = set()
+    for node in nodes:
+        args = [] if _is_scalar(node) else node.all_input_nodes
+        level[node] = max((level[arg] for arg in args), default=0)
+        level[node] += node.target in marks.EXCHANGES
+        if is_per_leaf(node) and (node.op == "placeholder" or not from_leaf.isdisjoint(args)):
+            from_leaf.add(node)
+
+    heavy = {n for n in nodes if n.target not in marks.EXCHANGES and not is_cheap(n)}
+    last = max([*level.values(), *(level[node] + 1 for node in heavy)])
+    small = {
+        node
+        for node in from_leaf
+        if math.prod(form(node).shape) < math.prod(graph.shape)
+        and node.target not in (marks.store, marks.extent)
+    }
+    outputs: list[dict[Node, None]] = [{} for _ in range(last)] + [dict.fromkeys(results)]
+    for node in nodes:
+        if node.target in marks.EXCHANGES:
+            outputs[level[node] - 1][node] = None
+
+    stages = []
+    for index in range(last, -1, -1):
+
+        def is_input(node: Node, index: int = index) -> bool:
+            if node.target in marks.EXCHANGES:
+                return level[node] <= index
+            is_kept = (node in heavy or node in small) and level[node] < index
+            return is_kept or node.op == "placeholder" or _is_scalar(node)
+
+        needed = [n for n in ancestors(outputs[index], stop=is_input) if is_input(n)]
+        inputs = [node for node in needed if not _is_scalar(node)]
+        for node in inputs:
+            if node.op != "placeholder" and node.target not in marks.EXCHANGES:
+                outputs[level[node]][node] = None
+        if not any(map(is_per_leaf, inputs)):  # something has to say how many leaves there are
+            inputs.append(graph.grad.node)
+        scalars = list(filter(_is_scalar, needed))
+        stages.append(_stage(inputs, scalars, list(outputs[index]), writes=index == last))
+    return stages[::-1]
+
+
+def _stage(inputs: list[Node], scalars: list[Node], outputs: list[Node], writes: bool) -> Stage:
+    graph = torch.fx.Graph()
+    table = graph.placeholder("table")
+    copies = {node: graph.placeholder(f"input{at}") for at, node in enumerate(inputs)}
+    for node in scalars:
+        copies[node] = graph.call_function(operator.getitem, (table, node.kwargs["index"]))
+        if form(node).dtype == torch.bool:
+            copies[node] = graph.call_function(operator.ne, (copies[node], 0))
+    results = [node.all_input_nodes[0] if writes else node for node in outputs]
+    copy_into(graph, results, copies)
+    graph.output(tuple(copies[node] for node in results))
+
+    place = {node: f"%{at}" for at, node in enumerate(graph.nodes)}
+    calls = [
+        (node.target, map_arg((node.args, dict(node.kwargs)), place.__getitem__))
+        for node in graph.nodes
+    ]
+    return Stage(inputs, outputs, torch.fx.GraphModule({}, graph), writes, repr(calls))

@@ -1,0 +1,1 @@
+"""The graph vocabulary that the tracer, the passes and the compiler share."""

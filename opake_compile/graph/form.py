@@ -1,0 +1,82 @@
+"""What is known about a value before any data exists."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+Shape = tuple[int, ...]
+Axes = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Form:
+    """The type of a value in a rule.
+
+    Attributes:
+        shape: The shape for the leaf that was traced.
+        axes: For each dimension, the axis of the leaf that it runs along, or `None` for a
+            dimension of size one. `None` as a whole if the value is not lined up with the leaf.
+        full: It has one element for each element of the leaf, in the leaf's order.
+        host: It is a number that is known without looking at any leaf's data.
+        per_worker: Each worker has its own.
+    """
+
+    shape: Shape = ()
+    dtype: torch.dtype = torch.float64
+    axes: Axes | None = ()
+    full: bool = False
+    host: bool = False
+    per_worker: bool = False
+
+    def shape_for(self, leaf: Shape) -> Shape:
+        """The shape for another leaf of the same class."""
+        if self.full:
+            return leaf
+        if self.axes is None:
+            return self.shape
+        return tuple(1 if axis is None else leaf[axis] for axis in self.axes)
+
+
+NUMBER = Form(host=True)
+INTEGER = Form(dtype=torch.int64, host=True)
+
+
+def form(node: Node) -> Form:
+    """The form of a node's value."""
+    result: Form = node.meta["form"]
+    return result
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a rule is being compiled for, apart from the leaf's shape.
+
+    Attributes:
+        in_place: The result is the new parameter, and not the update.
+        paired: The step brings a private estimate of the squared gradient.
+        has_params: The caller gives the parameters, which `update` does not insist on.
+        workers: The number of workers, or `None` if the rule was given none.
+        sharded_axes: The leaf's axes that are split over processes.
+    """
+
+    param_dtype: torch.dtype = torch.float32
+    state_dtype: torch.dtype = torch.float32
+    stochastic_rounding: bool = True
+    in_place: bool = False
+    paired: bool = False
+    has_params: bool = True
+    workers: int | None = None
+    sharded_axes: frozenset[int] = frozenset()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that the maths runs in."""
+        wide = torch.float64 in (self.param_dtype, self.state_dtype)
+        return torch.float64 if wide else torch.float32
+
+    def storage_dtype(self, slot: Form) -> torch.dtype:
+        """The dtype that a piece of state is kept in between steps."""
+        return self.state_dtype if slot.dtype.is_floating_point else slot.dtype

@@ -1,0 +1,211 @@
+"""The graph of one rule for one class of leaves."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.fx
+from torch.fx import Node
+
+from opake_compile.graph import marks
+from opake_compile.graph.form import INTEGER, NUMBER, Form, Shape, Target, form
+from opake_compile.graph.source import Line, line_of, rule_error, users_frame
+from opake_compile.graph.value import Value, unwrap
+from opake_compile.graph.walk import ancestors
+
+
+class Fit(enum.IntEnum):
+    """How like the traced leaf another leaf has to be for the graph to hold for it."""
+
+    ANY = 0
+    RANK = 1  # the same rank, with ones in the same places
+    SHAPE = 2
+
+
+@dataclass
+class Slot:
+    """A piece of state.
+
+    Attributes:
+        init: Its value before the first step.
+        published: `eval()` puts it in the parameter's place.
+        variance_of: The second moment whose noise variance this is.
+    """
+
+    form: Form
+    init: Node | float
+    line: Line
+    published: bool = False
+    variance_of: str | None = None
+
+
+class RuleGraph:
+    """What a pass edits.
+
+    Nodes are only ever added, in any order. The program is whatever `update` and `writes` need,
+    so rewiring a value's users is all that it takes to remove it.
+    """
+
+    def __init__(self, shape: Shape, target: Target) -> None:
+        self.fx = torch.fx.Graph()
+        self.shape = shape
+        self.target = target
+        self.fit = Fit.ANY
+        self.slots: dict[str, Slot] = {}
+        self.writes: dict[str, Node] = {}
+        self.guards: dict[Node, float] = {}
+        self.constants: list[torch.Tensor] = []
+        self.foreign: dict[str, tuple[Any, str | None]] = {}
+        self.honoured: set[str] = set()
+        self.baked = False  # a number left the graph, so literals may vary from trace to trace
+        self.needs_whole_leaf = False
+        self.line: Line | None = None
+        self.frames: dict[int, FrameType] = {}
+        self._inputs: dict[tuple[str, Any], Node] = {}
+        self.leaf_form = Form(shape, target.dtype, tuple(range(len(shape))), full=True)
+        self.grad_form = replace(self.leaf_form, per_worker=target.workers is not None)
+        self.grad = self.input("grad", None, self.grad_form, "g")
+        self.param = self.input("param", None, self.leaf_form, "p")
+        self.step = self.input("step", None, INTEGER, "t")
+        self.update: Node = self.grad.node
+
+    def input(
+        self, role: str, key: Any, kind: Form, label: str, number: float | None = None
+    ) -> Value:
+        """The input with this role and key. `number` is its value, if a rule may branch on it."""
+        if (role, key) not in self._inputs:
+            name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"{role}_{label}")
+            node = self.fx.placeholder(f"{name}_{len(self._inputs)}")
+            node.meta.update(source=(role, key), form=kind, label=label, number=number, line=None)
+            self._inputs[role, key] = node
+        return Value(self, self._inputs[role, key])
+
+    def size(self, axis: int) -> Value:
+        """The length of an axis of the whole leaf."""
+        self.narrow(Fit.RANK)
+        return self.input("size", axis, INTEGER, f"shape[{axis}]", self.shape[axis])
+
+    @property
+    def sigma(self) -> Value:
+        """The standard deviation of the noise in each coordinate of the gradient."""
+        return self.input("sigma", None, NUMBER, "σ")
+
+    def add(self, target: Any, args: Any, kwargs: Any, kind: Form, **meta: Any) -> Value:
+        """Append a call of a function, or of a method by its name."""
+        op = "call_method" if isinstance(target, str) else "call_function"
+        node = self.fx.create_node(op, target, unwrap(tuple(args)), unwrap(kwargs))
+        node.meta.update(form=kind, line=self.current_line(), **meta)
+        return Value(self, node)
+
+    def mark(
+        self, mark: Callable[..., Any], value: Value, kind: Form | None = None, **details: Any
+    ) -> Value:
+        """Append one of `marks`. Its result has the form of `value`, unless `kind` says so."""
+        kind = kind or value.form
+        if kind.host:
+            dtype = torch.bool if kind.dtype == torch.bool else self.target.dtype
+            kind = Form(dtype=dtype)
+        return self.add(mark, (value,), details, kind)
+
+    def total(self, value: Value, name: str) -> Value:
+        """The sum of a value over the whole model."""
+        kind = Form(dtype=self.target.dtype, per_worker=value.form.per_worker)
+        return self.mark(marks.global_sum, value.to(self.target.dtype), kind, name=name)
+
+    def root_mean_square(self, value: Value, name: str) -> Value:
+        """The RMS of a value over the whole model."""
+        value = value.to(self.target.dtype)
+        if value.form.full:
+            count = self.input("elements", name, INTEGER, "N")
+        else:
+            count = self.total(value.ones_like(), f"{name} count")
+        result: Value = (self.total(value * value, name) / count).sqrt()
+        return result
+
+    def declare(self, name: str, kind: Form, init: Any, **details: Any) -> Value:
+        """Add a piece of state, and give last step's value."""
+        if name in self.slots or name in ("step", "train_param"):
+            raise rule_error(f"The state name {name!r} is taken. Choose another.", self.line)
+        self.slots[name] = Slot(kind, unwrap(init), self.current_line(), **details)
+        return self.input("state", name, kind, name)
+
+    def narrow(self, fit: Fit) -> None:
+        """Record that the graph depends on the leaf's shape this much."""
+        self.fit = max(self.fit, fit)
+        self.baked |= fit == Fit.SHAPE
+
+    def current_line(self) -> Line:
+        """The line of the user's code that new nodes stem from."""
+        if self.line is not None:
+            return self.line
+        frame = users_frame()
+        self.frames[id(frame)] = frame
+        self.label_from(frame)
+        return line_of(frame)
+
+    def label_from(self, frame: FrameType) -> None:
+        """Name values after the variables that hold them."""
+        for name, value in frame.f_locals.items():
+            if type(value) is Value and value.graph is self:
+                value.node.meta.setdefault("label", name)
+
+    def find(self, mark: Callable[..., Any]) -> list[Value]:
+        """Every use of a mark, also those whose result the rule drops."""
+        return [Value(self, node) for node in self.fx.nodes if node.target is mark]
+
+    @property
+    def directions(self) -> list[Value]:
+        """The values that the rule passed through `oc.direction`."""
+        return [mark.operand for mark in self.find(marks.direction)]
+
+    def replace(self, old: Value, build: Callable[[Value], Value]) -> Value:
+        """Make everything that uses `old` use `build(old)`."""
+        users = list(old.node.users)
+        self.line = old.node.meta["line"] or self.line
+        new = build(old)
+        was, now = old.form, new.form
+        if now.shape != was.shape or now.per_worker > was.per_worker:
+            raise rule_error(
+                f"A pass replaced a value of shape {was.shape} with one of shape {now.shape}, or "
+                "a value that workers share with one that differs between them.",
+                self.line,
+            )
+        if "label" in old.node.meta and old.node.op != "placeholder":
+            new.node.meta.setdefault("label", old.node.meta["label"])
+        for user in users:
+            user.replace_input_with(old.node, new.node)
+        self.writes = {k: new.node if v is old.node else v for k, v in self.writes.items()}
+        if self.update is old.node:
+            self.update = new.node
+        return new
+
+    def live(self) -> list[Node]:
+        """The nodes that the results need, inputs first.
+
+        A global sum is a result too: leaves that take another branch may be waiting for it.
+        """
+        sums = [value.node for value in self.find(marks.global_sum)]
+        return ancestors([*self.writes.values(), self.update, *sums])
+
+    def check(self) -> None:
+        """Raise unless the graph is a step: no cycle, and results of the right forms."""
+        self.live()
+        for name, node in self.writes.items():
+            if form(node).shape != self.slots[name].form.shape:
+                raise rule_error(
+                    f"The state {name!r} has shape {self.slots[name].form.shape}, but is given "
+                    f"a value of shape {form(node).shape}.",
+                    node.meta["line"],
+                )
+        update = form(self.update)
+        if update.shape != self.shape or update.host:
+            raise rule_error(
+                f"The update has shape {update.shape}, but the parameter has shape {self.shape}. "
+                "Return one number for each element.",
+                self.update.meta["line"],
+            )

@@ -1,0 +1,101 @@
+"""Arithmetic on the numbers that the host knows: hyper-parameters, sizes, σ and the step.
+
+Everything is float64 with IEEE semantics, truth values included, so the branch of a `where` that
+is not taken may divide by zero. A number that arrives as a tensor (on an accelerator, or
+requiring grad) makes its dependants tensors, and is never read.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from opake_compile.graph.ops import op_name
+from opake_compile.graph.walk import ancestors
+
+Number = float | torch.Tensor
+Source = tuple[str, Any]
+"""Where an input comes from: a role, and a key within that role."""
+
+_SAME_NAME = (
+    "sqrt exp expm1 log log1p log2 log10 sin cos tan tanh arctan floor ceil abs sign "
+    "maximum minimum"
+)
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+LOGIC = {"and_": "logical_and", "or_": "logical_or", "xor": "logical_xor", "invert": "logical_not"}
+OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", *COMPARISONS)
+
+OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    **{name: (getattr(np, name), getattr(torch, name)) for name in _SAME_NAME.split()},
+    **{name: (getattr(operator, name),) * 2 for name in OPERATORS},
+    **{name: (getattr(np, full), getattr(torch, full)) for name, full in LOGIC.items()},
+    "clamp_min": (np.maximum, torch.maximum),
+    "clamp_max": (np.minimum, torch.minimum),
+    "where": (lambda c, a, b: a if c else b, lambda c, a, b: torch.where(c != 0, a, b)),
+}
+
+
+def apply(name: str, args: Sequence[Any]) -> Number:
+    """Compute one operation."""
+    on_floats, on_tensors = OPS[name]
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    if not tensors:
+        with np.errstate(all="ignore"):
+            return np.float64(on_floats(*map(np.float64, args)))
+    device = next((t.device for t in tensors if not t.is_cpu), tensors[0].device)
+    result: torch.Tensor = on_tensors(*(as_tensor(arg, torch.float64, device) for arg in args))
+    return result.double()
+
+
+def as_tensor(number: Number, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A 0-d tensor. A float is filled in on the device, which takes no transfer."""
+    if isinstance(number, torch.Tensor):
+        return number.to(device, dtype)
+    return torch.full((), float(number), dtype=dtype, device=device)
+
+
+class HostFunction:
+    """Some host nodes of a graph, as a function of their inputs."""
+
+    def __init__(self, results: Sequence[Node | float]) -> None:
+        nodes = ancestors([result for result in results if isinstance(result, Node)])
+        place = {node: at for at, node in enumerate(nodes)}
+        self._cells: list[Any] = [None] * len(nodes)
+
+        def cell(arg: Any) -> int:
+            if isinstance(arg, Node):
+                return place[arg]
+            self._cells.append(np.float64(arg))
+            return len(self._cells) - 1
+
+        self._inputs = [(place[n], n.meta["source"]) for n in nodes if n.op == "placeholder"]
+        self._steps = [
+            (place[node], op_name(node), OPS[op_name(node)][0], [cell(arg) for arg in node.args])
+            for node in nodes
+            if node.op != "placeholder"
+        ]
+        self._results = [cell(result) for result in results]
+        self.sources: frozenset[Source] = frozenset(source for _, source in self._inputs)
+
+    def __call__(self, inputs: Mapping[Source, Number]) -> list[Number]:
+        cells = self._cells.copy()
+        plain = True
+        for at, source in self._inputs:
+            value = inputs[source]
+            if isinstance(value, (float, int)):
+                cells[at] = np.float64(value)
+            else:
+                cells[at], plain = value, False
+        if plain:
+            with np.errstate(all="ignore"):
+                for at, _, function, args in self._steps:
+                    cells[at] = np.float64(function(*[cells[arg] for arg in args]))
+        else:
+            for at, name, _, args in self._steps:
+                cells[at] = apply(name, [cells[arg] for arg in args])
+        return [cells[at] for at in self._results]

@@ -1,0 +1,183 @@
+"""Adding a torch call to a graph, and working out the form of its result."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from opake_compile.graph import host, ops
+from opake_compile.graph.form import Form
+from opake_compile.graph.graph import Fit, RuleGraph
+from opake_compile.graph.source import rule_error
+from opake_compile.graph.spellings import SPELLINGS
+from opake_compile.graph.value import Value, values_in
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_KEEPS_INTEGERS = {"add", "sub", "mul", "floordiv", "mod", "neg", "abs", "clamp_min", "clamp_max"}
+
+
+def as_operand(graph: RuleGraph, arg: Any) -> Any:
+    """Make an input of a tensor that the rule made or closed over, and a float of NumPy's."""
+    if isinstance(arg, torch.Tensor):
+        dtype = graph.target.dtype if arg.is_floating_point() else arg.dtype
+        graph.constants.append(arg)
+        if arg.ndim:
+            graph.narrow(Fit.SHAPE)
+        kind = Form(tuple(arg.shape), dtype, None if arg.ndim else ())
+        return graph.input("constant", len(graph.constants) - 1, kind, "constant")
+    if isinstance(arg, numbers.Real) and not isinstance(arg, bool):
+        return int(arg) if isinstance(arg, numbers.Integral) else float(arg)
+    return arg
+
+
+def record(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Add a call of a function, or of a method by its name."""
+    name = ops.op_name(target)
+    is_operator = getattr(operator, name, None) is target
+    if "out" in kwargs or kwargs.get("inplace") or (name[-1] == "_" != name[0] and not is_operator):
+        raise rule_error(
+            f"A rule cannot change a tensor in place. Use {name.rstrip('_')} and keep its result; "
+            "state.write stores a value for the next step."
+        )
+    args = tuple(map_aggregate(args, lambda arg: as_operand(graph, arg)))
+    kwargs = {k: map_aggregate(v, lambda arg: as_operand(graph, arg)) for k, v in kwargs.items()}
+    kwargs.pop("device", None)
+
+    if name in ("max", "min") and len(args) == 2 and _is_operand(args[1]):
+        name += "imum"
+    if name in SPELLINGS and not is_operator:
+        return SPELLINGS[name](*args, **kwargs)
+    if target == "where":
+        target, args = torch.where, (args[1], args[0], *args[2:])
+    if name == "to":
+        dtypes = [a.dtype if isinstance(a, Value) else a for a in (*args[1:], *kwargs.values())]
+        dtype = next((d for d in dtypes if isinstance(d, torch.dtype)), args[0].dtype)
+        if dtype == args[0].dtype and not args[0].form.host:
+            return args[0]
+        args, kwargs = (args[0], dtype), {}
+    if target is operator.mul and _is_zero_times_absent_param(graph, args):
+        return 0.0
+
+    operands = values_in((args, kwargs))
+    if all(value.form.host for value in operands):
+        if name in host.OPS and not kwargs:
+            return _record_on_host(graph, target, args)
+        if not ops.is_elementwise(name) and not isinstance(target, str):
+            args, kwargs = _pinned((args, kwargs))  # a factory, such as torch.eye(rows)
+            return target(*args, **kwargs)
+    return _record_on_tensors(graph, target, args, kwargs)
+
+
+def _is_operand(arg: Any) -> bool:
+    """Whether the second argument of `max` is something to compare with, and not a dimension."""
+    return isinstance(arg, Value) and (arg.dtype != torch.int64 or not arg.form.host)
+
+
+def _is_zero_times_absent_param(graph: RuleGraph, args: Args) -> bool:
+    """With no weight decay, `update` has to work without `params=`."""
+    if graph.target.has_params:
+        return False
+    others = [a for a in args if not (isinstance(a, Value) and a.node is graph.param.node)]
+    if len(others) != 1:
+        return False
+    known = not isinstance(others[0], Value) or others[0].node.meta.get("number") is not None
+    return known and bool(others[0] == 0)
+
+
+def _pinned(args: Any) -> Any:
+    return map_aggregate(args, lambda a: a.item() if isinstance(a, Value) and a.form.host else a)
+
+
+def _record_on_host(graph: RuleGraph, target: Any, args: Args) -> Value:
+    name = ops.op_name(target)
+    known = [arg.node.meta.get("number") if isinstance(arg, Value) else arg for arg in args]
+    whole = all(a.dtype == torch.int64 if isinstance(a, Value) else type(a) is int for a in args)
+    if name in host.COMPARISONS or name in host.LOGIC:
+        dtype = torch.bool
+    elif name in ("floor", "ceil") or (whole and name in _KEEPS_INTEGERS):
+        dtype = torch.int64
+    else:
+        dtype = torch.float64
+    number = None if None in known else float(host.apply(name, known))
+    return graph.add(target, args, {}, Form(dtype=dtype, host=True), number=number)
+
+
+def _example(graph: RuleGraph, arg: Any) -> Any:
+    if not isinstance(arg, Value):
+        return arg
+    if arg.node.meta.get("extent") is not None:
+        return arg.node.meta["extent"]
+    dtype = graph.target.dtype if arg.form.host and arg.dtype != torch.bool else arg.dtype
+    return torch.empty(arg.form.shape, dtype=dtype, device="meta")
+
+
+def _run_example(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    examples, keywords = map_aggregate((args, kwargs), lambda arg: _example(graph, arg))
+    function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+    return function(*examples, **keywords)
+
+
+def _as_size(arg: Any) -> Any:
+    if not isinstance(arg, Value) or not arg.form.host or arg.dtype == torch.float64:
+        return arg
+    if arg.size_of is None:
+        return arg.item()
+    extent = arg.as_extent()
+    extent.node.meta["extent"] = int(arg.node.meta["number"])
+    return extent
+
+
+def _record_on_tensors(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    name = ops.op_name(target)
+    elementwise = ops.is_elementwise(name)
+    if not elementwise:
+        graph.narrow(Fit.RANK)
+        args, kwargs = map_aggregate((args, kwargs), _as_size)
+    try:
+        example = _run_example(graph, target, args, kwargs)
+    except (TypeError, RuntimeError):
+        if not any(value.form.host for value in values_in((args, kwargs))):
+            raise
+        args, kwargs = _pinned((args, kwargs))  # torch wants a constant here, as in norm(p=...)
+        example = _run_example(graph, target, args, kwargs)
+
+    operands = [value.form for value in values_in((args, kwargs))]
+    per_worker = any(operand.per_worker for operand in operands)
+    if isinstance(example, (tuple, list)):
+        group = graph.add(target, args, kwargs, Form(axes=None), opaque=True)
+        parts = [
+            _add_opaque(graph, operator.getitem, (group, at), {}, part, per_worker)
+            for at, part in enumerate(example)
+        ]
+        return type(example)(parts)
+    if not isinstance(example, torch.Tensor):
+        return example
+
+    axes = None
+    if elementwise:
+        axes = ops.broadcast_axes([operand.axes for operand in operands])
+    elif len(operands) == 1 and operands[0].axes is not None:
+        axes = ops.result_axes(name, operands[0].axes, args, kwargs)
+    if axes is None:
+        return _add_opaque(graph, target, args, kwargs, example, per_worker)
+    full = axes == graph.leaf_form.axes and (bool(axes) or any(o.full for o in operands))
+    kind = Form(tuple(example.shape), example.dtype, axes, full, per_worker=per_worker)
+    return graph.add(target, args, kwargs, kind)
+
+
+def _add_opaque(
+    graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs, example: Any, per_worker: bool
+) -> Value:
+    """Add a call whose result is not known to line up with the leaf."""
+    graph.narrow(Fit.SHAPE)
+    shape = tuple(example.shape)
+    full = shape == graph.shape
+    axes = graph.leaf_form.axes if full else None if shape else ()
+    kind = Form(shape, example.dtype, axes, full, per_worker=per_worker)
+    return graph.add(target, args, kwargs, kind, opaque=True)

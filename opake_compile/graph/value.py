@@ -1,0 +1,219 @@
+"""The stand-in for tensors and numbers that rules and passes compute with."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from opake_compile.graph import host, marks
+from opake_compile.graph.form import INTEGER, Form, form
+from opake_compile.graph.source import rule_error
+
+if TYPE_CHECKING:
+    from opake_compile.graph.graph import RuleGraph
+
+
+def unwrap(args: Any) -> Any:
+    """Replace each `Value` in a nest of arguments with its node."""
+    return map_aggregate(args, lambda arg: arg.node if isinstance(arg, Value) else arg)
+
+
+def values_in(args: Any) -> list[Value]:
+    """The `Value`s in a nest of arguments."""
+    found: list[Any] = []
+    map_aggregate(args, found.append)
+    return [arg for arg in found if isinstance(arg, Value)]
+
+
+def _record(graph: RuleGraph, target: Any, *args: Any, **kwargs: Any) -> Any:
+    from opake_compile.graph.record import record  # which builds Values in turn
+
+    return record(graph, target, args, kwargs)
+
+
+class Sizes(tuple["Value", ...]):
+    """What `.shape` gives in a rule."""
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+class Value:
+    """A tensor or a number in a rule. Whatever is done to it is added to its graph."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our operators
+    device = torch.device("cpu")  # tensors that a rule makes are moved to the leaf when it runs
+
+    def __init__(self, graph: RuleGraph, node: Node, size_of: tuple[Value, int] | None = None):
+        self.graph = graph
+        self.node = node
+        self.size_of = size_of
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_method = getattr(torch.Tensor, func.__name__, None) is func
+        graph = values_in((tuple(args), kwargs))[0].graph
+        return _record(graph, func.__name__ if is_method else func, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not callable(getattr(torch.Tensor, name, None)):
+            raise AttributeError(f"A value in a rule has no attribute {name!r}")
+        return functools.partial(_record, self.graph, name, self)
+
+    @property
+    def form(self) -> Form:
+        return form(self.node)
+
+    @property
+    def operand(self) -> Value:
+        """The value that this mark or operation is applied to."""
+        return Value(self.graph, self.node.all_input_nodes[0])
+
+    def detail(self, name: str) -> Any:
+        """A keyword argument of this mark."""
+        arg = self.node.kwargs[name]
+        return Value(self.graph, arg) if isinstance(arg, Node) else arg
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.form.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def shape(self) -> Sizes:
+        from opake_compile.graph.graph import Fit
+
+        self.graph.narrow(Fit.RANK)
+        axes = self.form.axes or (None,) * len(self.form.shape)
+        sizes = [
+            self.graph.add(operator.add, (size, 0), {}, INTEGER, number=size)
+            if axis is None
+            else self.graph.size(axis)
+            for axis, size in zip(axes, self.form.shape, strict=True)
+        ]
+        return Sizes(Value(self.graph, size.node, (self, dim)) for dim, size in enumerate(sizes))
+
+    @property
+    def T(self) -> Any:
+        return self.mT if self.ndim == 2 else self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self) -> Any:
+        return self.transpose(-2, -1)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> Any:
+        return self.shape.numel()
+
+    def zeros_like(self) -> Any:
+        return _record(self.graph, torch.zeros_like, self)
+
+    def ones_like(self) -> Any:
+        return _record(self.graph, torch.ones_like, self)
+
+    def as_extent(self) -> Value:
+        """This size, as an argument that the kernel takes from the tensor it belongs to."""
+        assert self.size_of is not None
+        return self.graph.add(marks.extent, self.size_of, {}, Form(dtype=torch.int64))
+
+    def _guard(self) -> float:
+        """The number itself. The rule is traced again when it changes."""
+        number: float | None = self.node.meta.get("number")
+        if number is None:
+            what = "the step, on state or on a number that is on a device"
+            raise rule_error(
+                f"A rule cannot branch on, or make a Python number of, "
+                f"{'what depends on ' + what if self.form.host else 'the value of a tensor'}. "
+                "Use torch.where(condition, a, b), torch.maximum or another torch function."
+            )
+        self.graph.guards[self.node] = number
+        return number
+
+    def item(self) -> Any:
+        """Leave the graph with this number's present value."""
+        number = self._guard()
+        self.graph.baked = True
+        return {torch.bool: bool, torch.int64: int}.get(self.dtype, float)(number)
+
+    def __bool__(self) -> bool:
+        test: Value = self if self.dtype == torch.bool else self != 0
+        return bool(test._guard())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.item())
+
+    def __hash__(self) -> int:
+        return hash(self.item()) if self.form.host else id(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.form.shape:
+            raise TypeError("a single number was given where several are needed")
+        return (self[at] for at in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise rule_error("A rule cannot assign into a tensor. Use torch.where.")
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __format__(self, spec: str) -> str:
+        number = self.node.meta.get("number")
+        if number is None:
+            return f"<{self.node.meta.get('label', 'value')}>"
+        return format(int(number) if self.dtype == torch.int64 else float(number), spec)
+
+    def __repr__(self) -> str:
+        return format(self)
+
+    if TYPE_CHECKING:  # filled in below
+
+        def _operator(self, other: Any = None) -> Any: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _operator
+        __truediv__ = __rtruediv__ = __pow__ = __getitem__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _operator
+
+
+def _method(target: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Value, *other: Any) -> Any:
+        if target in (operator.eq, operator.ne) and isinstance(other[0], (str, type(None))):
+            return NotImplemented
+        return _record(self.graph, target, *((*other, self) if reflected else (self, *other)))
+
+    return method
+
+
+for _name in (*host.OPERATORS, *host.LOGIC, "matmul", "getitem"):
+    setattr(Value, f"__{_name.rstrip('_')}__", _method(getattr(operator, _name)))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and_", "or_"):
+    setattr(Value, f"__r{_name.rstrip('_')}__", _method(getattr(operator, _name), reflected=True))
+for _name in ("abs", "floor", "ceil"):
+    setattr(Value, f"__{_name}__", _method(getattr(torch, _name)))

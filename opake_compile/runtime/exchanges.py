@@ -1,0 +1,88 @@
+"""What passes between stages: sums over leaves and shards, and means over workers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opake_compile.graph import marks
+from opake_compile.graph.form import form
+from opake_compile.runtime.launches import Launch
+from opake_compile.runtime.machine import Machine
+from opake_compile.runtime.runs import Run
+
+
+class Exchanges:
+    """The exchanges of one step.
+
+    Attributes:
+        totals: The global sums that are complete, in float64.
+    """
+
+    def __init__(self, machine: Machine, workers: Any) -> None:
+        self.machine, self.workers = machine, workers
+        self.totals: dict[str, Tensor] = {}
+        self._parts: dict[str, dict[Any, list[Tensor]]] = {}
+        self._copies: dict[Any, Tensor] = {}
+
+    def total(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """A global sum, as an operand."""
+        key = (name, device, dtype)
+        if key not in self._copies:
+            self._copies[key] = self.totals[name].to(device, dtype, copy=True)
+        return self._copies[key]
+
+    def allow(self, run: Run) -> bool:
+        """Whether the sums that a run's next stage needs are complete."""
+        inputs = run.bucket.kernels[run.stage].stage.inputs
+        return all(n.kwargs["name"] in self.totals for n in inputs if n.target is marks.global_sum)
+
+    def complete(self, launches: Sequence[Launch], runs: Sequence[Run]) -> list[Run]:
+        """Take the results of a round of stages, and give the runs that have more to read."""
+        shard_sums = []
+        for launch in launches:
+            run, sharding = launch.run, launch.run.bucket.leaf.sharding
+            run.stage += 1
+            for node, value in zip(launch.kernel.stage.outputs, launch.results, strict=True):
+                if node.target is marks.global_sum:
+                    # Only the axes that are split are added up, so a replica counts once.
+                    kind = form(node.all_input_nodes[0])
+                    groups = sharding.groups(None if kind.full else kind.axes) if sharding else ()
+                    parts = self._parts.setdefault(node.kwargs["name"], {})
+                    parts.setdefault((groups, value.device, value.dtype), []).append(value)
+                    continue
+                run.values[node] = value = value.contiguous()
+                if node.target is marks.shard_sum and sharding:
+                    shard_sums.append((run, node, sharding.groups(node.kwargs["axes"])))
+                elif node.target is marks.worker_mean and self.workers is not None:
+                    self.machine.all_reduce(value, self.workers)
+                    value /= dist.get_world_size(self.workers)
+
+        waiting = [run for run in runs if run.stage < len(run.bucket.kernels) - 1]
+        unfinished = {
+            node.kwargs["name"]
+            for program, stage in {(run.bucket.program, run.stage) for run in waiting}
+            for later in program.stages[stage:]
+            for node in later.outputs
+            if node.target is marks.global_sum
+        }
+        sums = [
+            (name, torch.stack(values).sum(0, dtype=torch.float64), groups)
+            for name in list(self._parts)
+            if name not in unfinished
+            for (groups, _, _), values in self._parts.pop(name).items()
+        ]
+        results = self.machine.add_up(
+            [(run.values[node], groups) for run, node, groups in shard_sums]
+            + [(value, groups) for _, value, groups in sums]
+        )
+        for (run, node, _), value in zip(shard_sums, results, strict=False):
+            run.values[node] = value
+        for (name, _, _), value in zip(sums, results[len(shard_sums) :], strict=True):
+            so_far = self.totals.get(name)
+            self.totals[name] = value if so_far is None else so_far + value.to(so_far.device)
+        return waiting

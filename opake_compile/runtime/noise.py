@@ -1,0 +1,73 @@
+"""Gaussian noise from a 256-bit key."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
+
+from opake_compile.compiler.lowering import LENGTH, Function, can_compile
+
+_BLOCK = 1 << 17  # samples at a time, so that the random bytes never leave the cache
+_ZEROS = memoryview(bytes(_BLOCK * 8))
+
+
+def derive_key(*parts: int | str) -> bytes:
+    """A key that shares nothing with the key of any other list of parts."""
+    return hashlib.sha256(json.dumps(["opake_compile.gaussian", *parts]).encode()).digest()
+
+
+def _box_muller(radial: Tensor, angular: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+    """Two independent normals from two random integers.
+
+    The radius comes from the integer's magnitude, because floats are dense near zero and that is
+    where the tail is decided: it reaches 6.66 in float32 and 9.42 in float64.
+    """
+    unit = 2.0 ** (1 - 8 * radial.dtype.itemsize)
+    uniform = (radial.to(first.dtype) + 0.5).abs() * unit
+    radius = (-2 * uniform.log()).sqrt()
+    angle = angular.to(first.dtype) * (math.pi * unit)
+    results = radius * angle.cos(), radius * angle.sin()
+    first.copy_(results[0])
+    second.copy_(results[1])
+    return []
+
+
+_BOX_MULLER = Function("the Box–Muller transform", _box_muller, [(LENGTH,)] * 4)
+
+
+def fill(out: Tensor, key: bytes, compiled: bool = True) -> None:
+    """Fill a contiguous float32 or float64 tensor with standard normal noise.
+
+    On a CPU the bits are AES-256 in counter mode. Elsewhere they come from torch's generator for
+    the device, seeded with 64 bits of the key.
+    """
+    if out.is_meta:
+        return
+    if not out.is_cpu:
+        seed = int.from_bytes(key[:8], "little")
+        out.normal_(generator=torch.Generator(out.device).manual_seed(seed))
+        return
+    stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+    width = out.element_size()
+    spare = 16 // width + 1  # the cipher wants room for one block more than it writes
+    words = torch.empty(
+        min(out.numel(), _BLOCK) + spare, dtype=getattr(torch, f"int{8 * width}"), device="cpu"
+    )
+    raw = memoryview(words.numpy()).cast("B")
+    for block in out.view(-1).split(_BLOCK) if out.numel() else ():
+        half = (len(block) + 1) // 2
+        even = block if len(block) % 2 == 0 else block.new_empty(2 * half)
+        stream.update_into(_ZEROS[: 2 * half * width], raw)
+        operands = (words[:half], words[half : 2 * half], even[:half], even[half:])
+        if compiled and can_compile("cpu"):
+            _BOX_MULLER.bind(operands, out.device)(*operands)
+        else:
+            _box_muller(*operands)
+        if even is not block:
+            block.copy_(even[:-1])

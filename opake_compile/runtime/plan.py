@@ -1,0 +1,123 @@
+"""Sorting a model's leaves into buckets."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opake_compile.compiler.kernels import Mode
+from opake_compile.compiler.program import Program
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph.source import rule_error
+from opake_compile.passes.paired_stream import DROP_IT
+from opake_compile.runtime.buckets import Bucket
+from opake_compile.runtime.leaves import Leaf, Leaves
+from opake_compile.runtime.machine import Machine
+from opake_compile.tracing.recipe import Hypers, Recipe
+
+PACK_BELOW = {"cpu": 1 << 15, "gpu": 1 << 17}
+"""A leaf with fewer elements costs less to copy than to call a kernel for."""
+
+MOST_PACKED = {"cpu": 1 << 18, "gpu": 1 << 24}
+"""The elements in a packed bucket. On a CPU, what was packed should still be in the cache."""
+
+
+class Plan:
+    """The buckets for a model. It holds while the leaves and the rule's branches stay the same.
+
+    Sizes are those of whole leaves, so that every process makes the same plan.
+
+    Attributes:
+        whole: Sharded leaves whose rule needs them whole, with their programs.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        leaves: Leaves,
+        program_for: Callable[[Leaf], Program],
+        mode: Mode,
+        machine: Machine,
+    ) -> None:
+        self.leaves, self.mode = leaves, mode
+        self.whole: dict[int, Program] = {}
+        self.empty: list[int] = []
+        self.scratch: dict[Any, torch.Tensor] = {}
+        self.secret: bytes | None = None
+        self.steps_taken = 0
+        members: dict[Any, list[tuple[int, Leaf]]] = {}
+        for index, leaf in enumerate(leaves.items):
+            if leaf is None:
+                continue
+            if 0 in leaf.shape:
+                self.empty.append(index)
+                continue
+            program = program_for(leaf)
+            if program.graph.needs_whole_leaf:
+                self.whole[index] = program
+                leaf = leaf._replace(sharding=None, local_shape=leaf.shape, order=None)
+            small = math.prod(leaf.shape) < PACK_BELOW[_kind(leaf)] and mode != Mode.DIFFERENTIABLE
+            shape = leaf.shape if program.reads_sizes or not program.flat else None
+            key = (program, leaf.group, leaf.device, leaf.sharding, shape, None if small else index)
+            members.setdefault(key, []).append((index, leaf))
+
+        self.buckets: list[Bucket] = []
+        for (program, *_, alone), items in members.items():
+            for chunk in _chunks(items):
+                indices, parts = map(list, zip(*chunk, strict=True))
+                device, workers = machine.place(parts[0].device), recipe.options.workers
+                bucket = Bucket(indices, parts, program, mode, workers, device, alone is None)
+                self.buckets.append(bucket)
+        self._checks = {
+            (b.program, b.leaf.group, b.leaf.shape if b.program.reads_sizes else ())
+            for b in self.buckets
+        }
+        self.programs = list(dict.fromkeys(bucket.program for bucket in self.buckets))
+        self._refuse_what_cannot_run(recipe)
+
+    def holds(self, hypers: Sequence[Hypers]) -> bool:
+        """Whether every leaf's rule would take the same branches with these numbers."""
+        return all(program.holds(hypers[group], shape) for program, group, shape in self._checks)
+
+    def _refuse_what_cannot_run(self, recipe: Recipe) -> None:
+        for program in self.programs:
+            if program.target.paired and not any("pair" in p.graph.honoured for p in self.programs):
+                raise ConfigurationError(
+                    f"{recipe.name} has no second moment that takes a paired stream. {DROP_IT}"
+                )
+            if not program.target.has_params and ("param", None) in program.sources:
+                raise ConfigurationError(f"{recipe.name} uses the parameters. Pass params=.")
+        if self.leaves.sharded and recipe.options.worker_count is not None:
+            raise ConfigurationError(
+                "workers and process_group need each worker to hold whole parameters, not DTensors."
+            )
+        own = [{k: v for k, v in p.sums.items() if k.startswith("sum")} for p in self.programs]
+        for first, second in itertools.combinations(own, 2):
+            for name in first.keys() & second.keys():
+                if first[name] != second[name] and len(first) != len(second):
+                    raise rule_error(
+                        "Leaves that take different branches meet in a global sum by the order of "
+                        "the calls, and here the branches make different numbers of calls. Make "
+                        "the same calls in each, or move them out of the branches.",
+                        first[name],
+                    )
+
+
+def _kind(leaf: Leaf) -> str:
+    return "cpu" if leaf.device.type == "cpu" else "gpu"
+
+
+def _chunks(items: list[tuple[int, Leaf]]) -> list[list[tuple[int, Leaf]]]:
+    chunks: list[list[tuple[int, Leaf]]] = []
+    room = 0
+    for index, leaf in items:
+        if math.prod(leaf.shape) > room:
+            chunks.append([])
+            room = MOST_PACKED[_kind(leaf)]
+        chunks[-1].append((index, leaf))
+        room -= math.prod(leaf.shape)
+    return chunks

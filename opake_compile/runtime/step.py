@@ -1,0 +1,248 @@
+"""One step of a plan: the stages that read, the exchanges between them, and then the writes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opake_compile import _torch
+from opake_compile.compiler.kernels import Mode
+from opake_compile.compiler.stages import source_of
+from opake_compile.errors import ConfigurationError, RuleError
+from opake_compile.graph.form import Form, form
+from opake_compile.graph.host import Number, Source
+from opake_compile.runtime.buckets import Bucket, allocate
+from opake_compile.runtime.draws import draw
+from opake_compile.runtime.exchanges import Exchanges
+from opake_compile.runtime.launches import Launch, launch_all
+from opake_compile.runtime.machine import Machine
+from opake_compile.runtime.memory import Memory, as_operand, initial_state, wrapped
+from opake_compile.runtime.plan import Plan
+from opake_compile.runtime.runs import Run, count_elements, fill_tables, find_runs
+from opake_compile.runtime.sharding import local
+from opake_compile.tracing.recipe import Hypers, Options
+
+GRAD: Source = ("grad", None)
+PARAM: Source = ("param", None)
+SQUARES: Source = ("squares", None)
+
+
+@dataclass
+class Inputs:
+    """What a step is given. Lists have an entry for each leaf.
+
+    Attributes:
+        tensors: The gradients, and the parameters and further streams if there are any.
+        hypers: One entry for each parameter group.
+    """
+
+    tensors: dict[Source, list[Any]]
+    sigmas: list[Number]
+    hypers: list[Hypers]
+
+
+class Step:
+    """The work of one step. It edits `memory`, which the front keeps only if all goes well."""
+
+    def __init__(
+        self, plan: Plan, inputs: Inputs, memory: Memory, options: Options, machine: Machine
+    ) -> None:
+        self.plan, self.inputs, self.memory = plan, inputs, memory
+        self.options, self.machine, self.mode = options, machine, plan.mode
+        self.exchanges = Exchanges(machine, options.process_group)
+        self.counts: dict[Source, Number] = {}
+        self._state: dict[tuple[Bucket, str], Tensor] = {}
+        self._fresh: dict[tuple[Bucket, str | None], Tensor] = {}
+
+    def run(self) -> list[Any]:
+        """Take the step, and give each leaf's update unless it is in place."""
+        grads = self.inputs.tensors[GRAD]
+        runs: list[Run] = []
+        for bucket in self.plan.buckets:
+            if any(grad is not None for grad in bucket.pick(grads)):
+                self._load_state(bucket)
+                runs += find_runs(bucket, grads, self.inputs.sigmas, self.memory)
+        self.counts = count_elements(runs)
+        fill_tables(runs, self.inputs.hypers, self.counts, self.machine)
+        self.plan.steps_taken += 1
+
+        waiting = [run for run in runs if len(run.bucket.kernels) > 1]
+        while waiting:
+            launches = [self._launch(run) for run in waiting if self.exchanges.allow(run)]
+            if not launches:
+                raise RuleError("The global sums of the rule's branches wait for each other.")
+            launch_all(launches, self.machine)
+            waiting = self.exchanges.complete(launches, waiting)
+
+        launches = [self._launch(run) for run in runs]
+        for launch in launches:
+            self._add_destinations(launch)
+        launch_all(launches, self.machine)
+        return self._commit(launches)
+
+    def _load_state(self, bucket: Bucket) -> None:
+        memory, differentiable = self.memory, self.mode == Mode.DIFFERENTIABLE
+        for name, slot in bucket.program.slots.items():
+            values = bucket.pick(memory.column(name))
+            home = memory.homes.get((bucket, name))
+            if home is not None and home.holds(values):
+                self._state[bucket, name] = home.operand
+                continue
+            if any(value is None for value in values):
+                values = [self._initial(bucket, name, at) if v is None else v for at, v in enumerate(values)]
+                memory.put(name, bucket.indices, values)
+            elif differentiable and memory.columns["step"][bucket.indices[0]] == 0:
+                # `init` keeps no history, so the path from the parameters is joined up here.
+                start = self._initial(bucket, name, 0) if PARAM in self.inputs.tensors else None
+                if isinstance(start, Tensor) and start.requires_grad:
+                    values = [values[0] + (start - start.detach())]
+                    memory.put(name, bucket.indices, values)
+            if not slot.form.host:
+                self._state[bucket, name] = operand = as_operand(bucket, name, values)
+                if not differentiable and not self._is_replaced(bucket, name):
+                    memory.settle(bucket, name, operand)
+
+    def _is_replaced(self, bucket: Bucket, name: str) -> bool:
+        return self.mode == Mode.PURE and name in bucket.program.tensor_writes
+
+    def _initial(self, bucket: Bucket, name: str, at: int) -> Any:
+        leaf, params = bucket.leaves[at], self.inputs.tensors.get(PARAM)
+        param = None if params is None else params[bucket.indices[at]]
+        hypers = self.inputs.hypers[leaf.group]
+        return initial_state(bucket.program, name, leaf, param, hypers, bucket.workers)
+
+    def _launch(self, run: Run) -> Launch:
+        """The next stage of a run, with its inputs."""
+        launch = Launch(run, run.bucket.kernels[run.stage], [run.table])
+        for node in launch.kernel.stage.inputs:
+            operand = run.values.get(node)
+            if operand is None:
+                operand = run.values[node] = self._fetch(launch, node)
+            launch.operands.append(operand)
+        return launch
+
+    def _fetch(self, launch: Launch, node: Node) -> Tensor:
+        run, kind, source = launch.run, form(node), source_of(node)
+        bucket, (role, key) = run.bucket, source
+        if role == "total":
+            return self.exchanges.total(key, bucket.device, kind.dtype)
+        if role == "constant":
+            return bucket.program.graph.constants[key].to(bucket.device, kind.dtype).contiguous()
+        if role == "noise":
+            return self._noise(launch, node)
+        if role == "state":
+            operand = self._state[bucket, bucket.program.stored_name[key]]
+            return bucket.section(operand, kind, run.start, run.stop).contiguous()
+        tensors = self._own(run, source)
+        if not bucket.packed:
+            return bucket.view(tensors[0], kind)
+        alike = role == "param" or {tensor.dtype for tensor in tensors} == {bucket.leaf.dtype}
+        operand, views = bucket.scratch(source, kind, bucket.leaf.dtype if alike else kind.dtype)
+        _torch.copy_all(views[run.start : run.stop], tensors)
+        return bucket.section(operand, kind, run.start, run.stop).contiguous()
+
+    def _own(self, run: Run, source: Source) -> list[Tensor]:
+        """This process's parts of the run's tensors."""
+        tensors = run.bucket.pick(self.inputs.tensors[source])[run.start : run.stop]
+        return list(map(local, tensors) if run.bucket.leaf.sharding else tensors)
+
+    def _noise(self, launch: Launch, node: Node) -> Tensor:
+        """Noise that one stage uses is drawn just before it, into memory that buckets share."""
+        if _torch.in_vmap():
+            raise ConfigurationError(
+                "oc.gaussian under vmap would give every batch entry the same noise. Use workers=."
+            )
+        run, kind, number = launch.run, form(node), source_of(node)[1]
+        bucket, shape = run.bucket, run.bucket.shape(kind)
+        uses = sum(node in kernel.stage.inputs for kernel in bucket.kernels)
+        shared = uses == 1 and self.mode != Mode.DIFFERENTIABLE and not bucket.packed
+        if shared:
+            key = (number, kind.dtype, bucket.device)
+            if key not in self.plan.scratch:
+                most = max(math.prod(b.shape(b.program.graph.grad_form)) for b in self.plan.buckets)
+                self.plan.scratch[key] = allocate([most], kind.dtype, bucket.device)
+            shared = math.prod(shape) <= len(self.plan.scratch[key])
+        if shared:
+            operand = self.plan.scratch[key][: math.prod(shape)].view(shape)
+        else:
+            operand = bucket.new(kind, kind.dtype)
+        fill = functools.partial(
+            draw, operand, run, kind, number, self.plan, self.options, self.machine
+        )
+        if shared:
+            launch.before.append(fill)
+        else:
+            fill()
+        return bucket.section(operand, kind, run.start, run.stop).contiguous()
+
+    def _add_destinations(self, launch: Launch) -> None:
+        run, bucket, operands = launch.run, launch.run.bucket, launch.operands
+        program = bucket.program
+        for name, at in zip([*program.tensor_writes, None], launch.kernel.destinations, strict=False):
+            kind = program.graph.leaf_form if name is None else program.slots[name].form
+            if name is None and self.mode == Mode.IN_PLACE:
+                self._return_params(launch, operands[at], kind)
+                continue
+            place = bucket.section(self._destination(run, name, kind), kind, run.start, run.stop)
+            if at == len(operands):
+                operands.append(place.contiguous())
+            if not place.is_contiguous():
+                launch.after.append(functools.partial(place.copy_, operands[at]))
+        if program.rounds:
+            operands.append(run.seed)
+
+    def _destination(self, run: Run, name: str | None, kind: Form) -> Tensor:
+        bucket = run.bucket
+        if name is not None and not self._is_replaced(bucket, name):
+            return self._state[bucket, name]
+        if (bucket, name) not in self._fresh:
+            old = None if name is None else self._state[bucket, name]
+            fresh = bucket.new(kind, bucket.leaf.dtype if old is None else old.dtype)
+            if old is not None and run.stop - run.start < len(bucket.leaves):
+                fresh.copy_(old)  # leaves without a gradient keep their state
+            self._fresh[bucket, name] = fresh
+        return self._fresh[bucket, name]
+
+    def _return_params(self, launch: Launch, operand: Tensor, kind: Form) -> None:
+        run, bucket, params = launch.run, launch.run.bucket, self._own(launch.run, PARAM)
+        if bucket.packed:
+            views = bucket.scratch(PARAM, kind, bucket.leaf.dtype)[1][run.start : run.stop]
+        elif operand.data_ptr() != params[0].data_ptr():
+            views = bucket.split(operand, kind)
+        else:
+            return
+        launch.after.append(functools.partial(_torch.copy_all, params, views))
+
+    def _commit(self, launches: Sequence[Launch]) -> list[Any]:
+        memory, grads = self.memory, self.inputs.tensors[GRAD]
+        updates: list[Any] = [None] * len(grads)
+        for launch in launches:
+            run, program = launch.run, launch.run.bucket.program
+            indices = run.indices
+            names, values = ["step", *program.host_writes], [run.numbers[0] + 1, *run.written]
+            for name, value in zip(names, values, strict=True):
+                memory.put(name, indices, [value] * len(indices))
+            for name, result in zip([*program.tensor_writes, None], launch.results, strict=False):
+                self._fresh[run.bucket, name] = result.contiguous()
+        for (bucket, name), operand in self._fresh.items():
+            if name is not None:
+                memory.settle(bucket, name, operand, cache=self.mode != Mode.DIFFERENTIABLE)
+                continue
+            kind = bucket.program.graph.leaf_form
+            views = wrapped(bucket, bucket.split(operand, kind), kind)
+            for index, view in zip(bucket.indices, views, strict=True):
+                updates[index] = None if grads[index] is None else view
+        for index in self.plan.empty:
+            leaf = self.plan.leaves.items[index]
+            if grads[index] is not None and leaf is not None:
+                memory.put("step", [index], [memory.columns["step"][index] + 1])
+                grad = grads[index] if self.options.workers is None else grads[index][0]
+                updates[index] = torch.zeros_like(grad, dtype=leaf.dtype)
+        return updates

@@ -1,0 +1,205 @@
+"""A rule together with the values that it was given."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph.host import Number, Source
+
+MARK_OPTIONS: dict[str, Any] = {
+    "noise_bias_correction": False,
+    "variance_floor": None,
+    "relative_floor": None,
+    "update_rms_clip": None,
+}
+"""Options that act on a rule's marks. Like hyper-parameters, they may differ between groups."""
+
+_STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_integer(value: Any) -> bool:
+    """Whether a value is an integer, which a bool is not."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that hold for a whole optimizer."""
+
+    state_dtype: torch.dtype | None = None
+    stochastic_rounding: bool = True
+    backend: str = "inductor"
+    workers: int | None = None
+    process_group: Any = None
+    key: int | None = None
+    passes: tuple[Callable[..., None], ...] = ()
+
+    def __post_init__(self) -> None:
+        group, workers = self.process_group, self.workers
+        for name, valid, wanted in (
+            ("state_dtype", self.state_dtype in _STATE_DTYPES, "a floating dtype of 16 to 64 bits"),
+            ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
+            ("backend", self.backend in ("inductor", "eager"), "'inductor' or 'eager'"),
+            ("workers", workers is None or (is_integer(workers) and workers > 0), "at least 1"),
+            ("workers", workers is None or group is None, "left out if process_group is given"),
+            ("process_group", group is None or isinstance(group, dist.ProcessGroup), "a group"),
+            ("key", self.key is None or is_integer(self.key), "an integer or None"),
+            (
+                "passes",
+                isinstance(self.passes, (list, tuple)) and all(map(callable, self.passes)),
+                "a list of functions",
+            ),
+        ):
+            if not valid:
+                raise ConfigurationError(f"{name} must be {wanted}; got {getattr(self, name)!r}.")
+
+    @property
+    def worker_count(self) -> int | None:
+        """The number of workers, in this process or across processes."""
+        group = self.process_group
+        return self.workers if group is None else dist.get_world_size(group)
+
+
+OPTION_DEFAULTS: dict[str, Any] = {option.name: option.default for option in fields(Options)}
+
+
+class Hypers(NamedTuple):
+    """One group's hyper-parameters at one step.
+
+    Attributes:
+        values: As given, with each schedule replaced by its value.
+        numbers: The numbers among them, as inputs of a graph.
+        readable: The same, with CPU tensors that require grad read as floats.
+        structure: All the rest. A rule is traced once for each structure.
+    """
+
+    values: dict[str, Any]
+    numbers: dict[Source, Number]
+    readable: dict[Source, Number]
+    structure: tuple[Any, ...]
+
+
+def recipe_of(value: Any) -> Recipe | None:
+    """The recipe of one of our optimizers."""
+    recipe = getattr(value, "recipe", None)
+    return recipe if isinstance(recipe, Recipe) else None
+
+
+def is_transformation(value: Any) -> bool:
+    """Whether a value is a TorchOpt transformation, ours or another library's."""
+    return isinstance(value, tuple) and hasattr(value, "init") and hasattr(value, "update")
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A rule, its arguments (mark options included) and its options."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    options: Options = field(default_factory=Options)
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The rule's own parameters after `g`, `p` and `state`."""
+        return dict(list(inspect.signature(self.function).parameters.items())[3:])
+
+    @functools.cached_property
+    def bases(self) -> dict[str, Recipe]:
+        """The arguments that are optimizers of ours."""
+        found = {name: recipe_of(value) for name, value in self.arguments.items()}
+        return {name: recipe for name, recipe in found.items() if recipe is not None}
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The name that checkpoints carry, such as `schedule_free(adamw)`."""
+        inner = ", ".join(base.name for base in self.bases.values())
+        return self.function.__name__ + (f"({inner})" if inner else "")
+
+    @functools.cached_property
+    def addresses(self) -> dict[str, tuple[str, ...]]:
+        """Where each key of a parameter group leads, through the bases.
+
+        A base's hyper-parameters keep their own names where those are free, so that a scheduler
+        finds `lr`.
+        """
+        result: dict[str, tuple[str, ...]] = {
+            name: (name,)
+            for name, value in self.arguments.items()
+            if not is_transformation(value)
+            and not (self.bases and name in MARK_OPTIONS and value is MARK_OPTIONS[name])
+        }
+        for argument, base in self.bases.items():
+            for key, address in base.addresses.items():
+                result[f"{argument}_{key}" if key in result else key] = (argument, *address)
+        return result
+
+    def _owner(self, address: tuple[str, ...]) -> Recipe:
+        return functools.reduce(lambda recipe, name: recipe.bases[name], address[:-1], self)
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The hyper-parameters, as a parameter group."""
+        return {key: self._owner(at).arguments[at[-1]] for key, at in self.addresses.items()}
+
+    @functools.cached_property
+    def _numeric(self) -> frozenset[str]:
+        """The keys that have to be numbers. A function in such a place is a schedule."""
+
+        def numeric(address: tuple[str, ...]) -> bool:
+            parameter = self._owner(address).parameters.get(address[-1])
+            default = None if parameter is None else parameter.default
+            by_name = address[-1] in ("lr", "update_rms_clip", "variance_floor", "relative_floor")
+            return by_name or isinstance(default, float) or is_integer(default)
+
+        return frozenset(key for key, address in self.addresses.items() if numeric(address))
+
+    def resolve(self, group: Mapping[str, Any], step: int) -> Hypers:
+        """A group's hyper-parameters at the optimizer's step, which is counted from 0."""
+        result = Hypers({}, {}, {}, ())
+        structure = []
+        for key in self.addresses:
+            value = group[key]
+            if key in self._numeric and callable(value):
+                value = value(step)
+            if key == "lr" and step and type(value) is float and -1e-15 < value < 0:
+                value = 0.0  # torch's recursive schedulers can round to just below zero
+            result.values[key] = value
+            if isinstance(value, (tuple, list)):
+                kinds = [_sort(result, f"{key}[{at}]", item) for at, item in enumerate(value)]
+                structure.append(tuple(kinds))
+            else:
+                structure.append(_sort(result, key, value))
+            is_off = value is None and self.addresses[key][-1] in MARK_OPTIONS
+            if key in self._numeric and not is_off and isinstance(value, (str, bool, type(None))):
+                raise ConfigurationError(f"{key} must be a number; got {value!r}.")
+        return result._replace(structure=tuple(structure))
+
+
+def _sort(hypers: Hypers, label: str, value: Any) -> Any:
+    """File a number among the inputs, and give what a trace depends on besides."""
+    readable = value
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ConfigurationError(f"{label} must be one number; got shape {tuple(value.shape)}.")
+        readable = value = value.reshape(())
+        if value.is_cpu:
+            readable = float(value.detach())
+            value = value if value.requires_grad else readable
+    elif isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+        return value
+    else:
+        readable = value = float(value)
+    if isinstance(readable, float) and math.isnan(readable):
+        raise ConfigurationError(f"{label} must be a number; got nan.")
+    hypers.numbers["hyper", label], hypers.readable["hyper", label] = value, readable
+    return type(readable)

@@ -1,0 +1,19 @@
+"""The passes, in the order in which they run. Each edits a `RuleGraph` in place."""
+
+from opake_compile.passes.drop_hints import drop_hints
+from opake_compile.passes.noise_variance import noise_variance
+from opake_compile.passes.paired_stream import paired_stream
+from opake_compile.passes.precision import precision
+from opake_compile.passes.rms_clip import rms_clip
+from opake_compile.passes.scalar_hoisting import scalar_hoisting
+from opake_compile.passes.shard_sums import shard_sums
+
+PASSES = (
+    paired_stream,
+    noise_variance,
+    rms_clip,
+    drop_hints,
+    shard_sums,
+    precision,
+    scalar_hoisting,
+)

@@ -1,0 +1,80 @@
+"""An analysis for passes: write a value as `a·g + b`, where `a` and `b` are free of noise."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from opake_compile.graph import marks, ops
+from opake_compile.graph.form import form
+from opake_compile.graph.value import Value
+from opake_compile.graph.walk import ancestors
+
+
+class NotLinear(Exception):
+    """The value is not `a·g + b`, because of `node`."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class _Term(NamedTuple):
+    """`a·g`, with the elements of `g` moved about by the nodes in `moves`."""
+
+    a: Any
+    moves: tuple[Node, ...] = ()
+
+
+def is_noise_free(node: Node) -> bool:
+    """Whether a node counts as free of this step's noise, whatever its arguments."""
+    hints = (marks.second_moment, marks.previous, marks.noise_free, marks.extent)
+    return node.target in hints or ops.op_name(node) in ops.LIKES
+
+
+def coefficient(x: Value) -> Any:
+    """The `a` of a value: a Python number or a graph value. Raises `NotLinear`."""
+    terms: dict[Node, _Term] = {}
+    for node in ancestors([x.node], stop=is_noise_free):
+        if node.op == "placeholder":
+            if node.meta["source"][0] == "grad":
+                terms[node] = _Term(1)
+            elif node.meta["source"][0] in ("noise", "foreign"):
+                raise NotLinear(node)
+        elif not is_noise_free(node) and any(arg in terms for arg in node.all_input_nodes):
+            found = [terms.get(arg) if isinstance(arg, Node) else None for arg in node.args]
+            args = [Value(x.graph, arg) if isinstance(arg, Node) else arg for arg in node.args]
+            terms[node] = _combine(node, args, found)
+    return terms[x.node].a if x.node in terms else 0
+
+
+def _times(a: Any, factor: Any) -> Any:
+    return factor if type(a) is int and a == 1 else a * factor
+
+
+def _combine(node: Node, args: list[Any], terms: list[_Term | None]) -> _Term:
+    name = ops.op_name(node)
+    noisy = [term for term in terms if term is not None]
+    if not noisy or any(term.moves != noisy[0].moves for term in noisy):
+        raise NotLinear(node)
+    a, moves = [0 if term is None else term.a for term in terms], noisy[0].moves
+    if name == "add":
+        return _Term(a[0] + a[1] if len(noisy) == 2 else noisy[0].a, moves)
+    if name == "sub":
+        return _Term(a[0] if terms[1] is None else a[0] - a[1], moves)
+    if name == "neg":
+        return _Term(-a[0], moves)
+    if name == "mul" and len(noisy) == 1:
+        return _Term(_times(noisy[0].a, args[terms.index(None)]), moves)
+    if name == "truediv" and terms[1] is None:
+        return _Term(a[0] / args[1], moves)
+    if name == "where" and len(args) == 3 and terms[0] is None:
+        return _Term(torch.where(args[0], 1.0 * a[1], 1.0 * a[2]), moves)
+    if name == "detach" or (name in ops.CASTS and form(node).dtype.is_floating_point):
+        return noisy[0]
+    if node.target is marks.direction and node.kwargs["clip"] is None:
+        return noisy[0]
+    if name in ops.REARRANGEMENTS and (not isinstance(a[0], Value) or a[0].form.host):
+        return _Term(a[0], (*moves, node))
+    raise NotLinear(node)

@@ -1,0 +1,78 @@
+"""Track the noise variance in each second moment, and subtract it where the moment is used."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from opake_compile.graph import marks, ops
+from opake_compile.graph.form import NUMBER
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.source import rule_error
+from opake_compile.graph.value import Value
+from opake_compile.passes.linear import NotLinear, coefficient
+
+
+def noise_variance(graph: RuleGraph) -> None:
+    """Give each second moment of `x = a·g + b` a twin `φ` that is fed with `a²σ²`.
+
+    Before:  nu′ = β·nu + (1 − β)·x²;  v = nu′
+    After:   nu′ = β·nu + (1 − β)·x²;  φ′ = β·φ + (1 − β)·a²σ²
+             v = where(nu′ − φ′ > 0, nu′ − φ′, nu′), or max(nu′ − φ′, γ, κ·φ′) with floors
+
+    `φ` is one number on the host if `a` is, and a tensor otherwise.
+    """
+    moments = [m for m in graph.find(marks.second_moment) if m.node.kwargs["correct"]]
+    # All variances come first: a correction is not linear, and must stay behind its mark.
+    tracked = [(moment, *_track(moment)) for moment in moments]
+    for moment, old, new in tracked:
+        hat = moment.detail("hat")
+        graph.line = moment.node.meta["line"]
+        graph.replace(moment, functools.partial(_subtract, moment, new if hat is None else new * hat))
+        for read in graph.find(marks.previous):
+            if read.detail("name") == moment.detail("name"):
+                graph.replace(read, functools.partial(_subtract, moment, old))
+
+
+def _track(moment: Value) -> tuple[Value, Value]:
+    """Add the recurrence of `φ`, and give its old and its new value."""
+    graph, name, x = moment.graph, moment.detail("name"), moment.detail("square").operand
+    graph.line = moment.node.meta["line"]
+    try:
+        a = coefficient(x)
+    except NotLinear as error:
+        culprit = error.node.meta.get("label") if not error.node.args else ops.op_name(error.node)
+        raise rule_error(
+            f"The noise correction of {name!r} cannot be derived. The value that is squared must "
+            f"be a·g + b with a and b free of noise, and here it goes through `{culprit}`. "
+            "Square a linear function of g, or leave noise_bias_correction off.",
+            error.node.meta["line"] or graph.line,
+        ) from None
+    deviation = graph.sigma if type(a) is int and abs(a) == 1 else a * graph.sigma
+    variance, decay = deviation * deviation, moment.detail("decay")
+    if not variance.form.host or (isinstance(decay, Value) and not decay.form.host):
+        variance = variance + x.zeros_like()
+        if moment.detail("axis") is not None:
+            variance = variance.mean(moment.detail("axis"))
+    kind = NUMBER if variance.form.host else graph.slots[name].form
+    old = graph.declare(f"{name}_phi", kind, 0.0, variance_of=name)
+    new = old + variance if decay is None else decay * old + (1 - decay) * variance
+    new.node.meta["label"] = f"{name}_phi′"
+    graph.writes[f"{name}_phi"] = new.node
+    return old, new
+
+
+def _subtract(moment: Value, phi: Value, v: Value) -> Any:
+    # An absolute floor is in the gradient's units, which a per-element coefficient leaves.
+    absolute = moment.detail("variance_floor") if phi.form.host else None
+    relative = moment.detail("relative_floor")
+    signal = v - phi
+    signal.node.meta["label"] = "signal"
+    if absolute is None and relative is None:
+        return torch.where(signal > 0, signal, v)
+    if relative is None:
+        return signal.clamp_min(absolute)
+    floor = relative * phi
+    return signal.clamp_min(floor if absolute is None else floor.clamp_min(absolute))

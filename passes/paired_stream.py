@@ -1,0 +1,79 @@
+"""Feed second moments from a private estimate of g², and survive its negative values."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph import marks
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.value import Value
+from opake_compile.graph.walk import ancestors
+from opake_compile.passes.linear import NotLinear, coefficient, is_noise_free
+
+DROP_IT = "Pass `.noisy_grads` to drop the second stream on purpose."
+
+
+def paired_stream(graph: RuleGraph) -> None:
+    """Rewrite each second moment that has a fallback `f`.
+
+    Before:          nu′ = β·nu + (1 − β)·g²;  v = nu′
+    With a pair:     nu′ = β·nu + (1 − β)·s;   v = max(where(nu′ ≤ 0, f², nu′), floor)
+    Without a pair:  nu′ = β·nu + (1 − β)·g²;  v = where(nu′ < 0, max(f², floor), nu′)
+
+    Only an earlier pair can make a moment negative, so the last line needs no flag in the state.
+    A step with a pair has no correction.
+    """
+    moments = graph.find(marks.second_moment)
+    takers = [moment for moment in moments if moment.node.kwargs["fallback"] is not None]
+    if graph.target.paired:
+        if takers:
+            graph.honoured.add("pair")
+        for moment in moments:
+            moment.node.update_kwarg("correct", False)
+        for moment in takers:
+            _feed(moment)
+    for moment in takers:
+        graph.replace(moment, functools.partial(_with_fallback, paired=graph.target.paired))
+
+
+def _is_the_gradient(x: Value) -> bool:
+    """Whether `x` is the gradient, give or take its sign and L2 decay."""
+    try:
+        a = coefficient(x)
+    except NotLinear:
+        return False
+    uses_state = any(
+        node.target in (marks.previous, marks.second_moment)
+        or node.meta.get("source", ("",))[0] == "state"
+        for node in ancestors([x.node], stop=is_noise_free)
+    )
+    return not isinstance(a, Value) and abs(a) == 1 and not uses_state
+
+
+def _feed(moment: Value) -> None:
+    graph, square = moment.graph, moment.detail("square")
+    if not _is_the_gradient(square.operand):
+        raise ConfigurationError(
+            f"The second stream estimates g², but {moment.detail('name')!r} averages the square "
+            f"of something else, in `{square.node.meta['line'].text}`. {DROP_IT}"
+        )
+    graph.replace(square, lambda _: graph.input("squares", None, graph.grad_form, "g²"))
+
+
+def _with_fallback(moment: Value, paired: bool) -> Value:
+    fallback, floor = moment.detail("fallback"), moment.detail("fallback_floor")
+    stand_in = fallback * fallback
+    if moment.detail("axis") is not None and stand_in.form.shape != moment.form.shape:
+        stand_in = stand_in.mean(moment.detail("axis"))
+
+    def floored(x: Value) -> Value:
+        return x.clamp_min(floor) if isinstance(floor, Value) or floor else x
+
+    if paired:
+        result = floored(torch.where(moment.operand <= 0, stand_in, moment))
+    else:
+        result = torch.where(moment.operand < 0, floored(stand_in), moment)
+    return moment.graph.mark(marks.noise_free, result)

@@ -1,0 +1,27 @@
+"""Clip the direction by its RMS over the whole model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opake_compile.graph import marks
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.value import Value
+
+
+def rms_clip(graph: RuleGraph) -> None:
+    """Scale each direction that has a bound `c`.
+
+    Before:  u = direction(x)
+    After:   rms = sqrt(global_sum(x²) / N);  u = x · (1 / max(rms / c, 1))
+    """
+    for direction in graph.find(marks.direction):
+        if direction.detail("clip") is not None:
+            graph.replace(direction, _clipped)
+
+
+def _clipped(u: Value) -> Any:
+    rms = u.graph.root_mean_square(u, u.detail("name"))
+    factor = 1 / (rms / u.detail("clip")).clamp_min(1.0)
+    rms.node.meta["label"], factor.node.meta["label"] = "rms", "clip_factor"
+    return u * factor

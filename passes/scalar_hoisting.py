@@ -1,0 +1,46 @@
+"""Move what depends on numbers alone out of the kernels."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opake_compile.graph import marks, ops
+from opake_compile.graph.form import NUMBER, form
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.value import Value
+
+_TAKE_A_TENSOR = ("add", "sub", "mul", "truediv", "clamp_min", "clamp_max", "lt", "le", "gt", "ge")
+
+
+def scalar_hoisting(graph: RuleGraph) -> None:
+    """Have the kernels read each number from a table that the host fills once a step, in float64.
+
+    Before:  m = mu′ · (1 / (1 − βᵗ))
+    After:   m = mu′ · scalar[0]          with scalar[0] = 1 / (1 − βᵗ) on the host
+
+    If the rule took a number out of the graph, as `float(lr)` does, its literals go into the
+    table too. The next value then costs a trace, and no compile.
+    """
+    entries: dict[Node, Node] = {}
+
+    def entry(node: Node) -> Node:
+        if form(node).host and node not in entries:
+            entries[node] = graph.mark(marks.scalar, Value(graph, node), index=len(entries)).node
+        return entries.get(node, node)
+
+    def as_node(arg: Any) -> Any:
+        is_literal = type(arg) in (int, float)
+        return graph.add(operator.add, (arg, 0), {}, NUMBER).node if is_literal else arg
+
+    for node in graph.live():
+        if form(node).host or node.op == "placeholder":
+            continue
+        graph.line = node.meta["line"]
+        if graph.baked and ops.op_name(node) in _TAKE_A_TENSOR:
+            if all(form(arg).dtype.is_floating_point for arg in node.all_input_nodes):
+                node.args = tuple(map(as_node, node.args))
+        node.args, node.kwargs = map_arg(node.args, entry), map_arg(node.kwargs, entry)
