@@ -15,3 +15,7 @@ class InputTypeError(TypeError):
 
 class CheckpointError(RuntimeError):
     """A checkpoint is damaged, or does not belong to this optimizer and model."""
+
+
+class UnfitLeaf(ConfigurationError):
+    """An `oc.require` failed after the rule had looked at its leaf's shape."""

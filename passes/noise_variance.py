@@ -30,7 +30,9 @@ def noise_variance(graph: RuleGraph) -> None:
     for moment, old, new in tracked:
         hat = moment.detail("hat")
         graph.line = moment.node.meta["line"]
-        graph.replace(moment, functools.partial(_subtract, moment, new if hat is None else new * hat))
+        graph.replace(
+            moment, functools.partial(_subtract, moment, new if hat is None else new * hat)
+        )
         for read in graph.find(marks.previous):
             if read.detail("name") == moment.detail("name"):
                 graph.replace(read, functools.partial(_subtract, moment, old))

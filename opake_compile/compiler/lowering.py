@@ -54,7 +54,11 @@ class Function:
     """A function of contiguous tensors, and the code that was compiled for it so far."""
 
     def __init__(
-        self, name: str, body: Callable[..., Sequence[Tensor]], dims: Sequence[Dims], copies: int = 1
+        self,
+        name: str,
+        body: Callable[..., Sequence[Tensor]],
+        dims: Sequence[Dims],
+        copies: int = 1,
     ) -> None:
         self.name = name
         self.body = body

@@ -92,7 +92,9 @@ class Program:
         self.opaque = any(node.meta.get("opaque") or form(node).axes is None for node in live)
         self.flat = all(map(_works_flat, live))
         self.rounds = any(node.kwargs["stochastic"] for node in self.results)
-        self.sums = {n.kwargs["name"]: n.meta["line"] for n in live if n.target is marks.global_sum}
+        sums = {node.kwargs["name"]: node for node in live if node.target is marks.global_sum}
+        self.sums = {name: node.meta["line"] for name, node in sums.items()}
+        self.sums_per_worker = {name for name, node in sums.items() if form(node).per_worker}
 
     def holds(self, hypers: Hypers, shape: Shape) -> bool:
         """Whether the rule would take the same branches with these numbers."""

@@ -30,7 +30,9 @@ def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 
 
 def _extreme(method: str) -> Callable[..., Any]:
-    return lambda a, b: getattr(b, method)(a) if isinstance(a, (int, float)) else getattr(a, method)(b)
+    return lambda a, b: (
+        getattr(b, method)(a) if isinstance(a, (int, float)) else getattr(a, method)(b)
+    )
 
 
 SPELLINGS: dict[str, Callable[..., Any]] = {

@@ -57,7 +57,9 @@ class Bucket:
     ) -> None:
         self.indices, self.leaves, self.program, self.device = indices, leaves, program, device
         self.leaf, self.packed, self.workers = leaves[0], packed, workers
-        self.packing = Packing.FLAT if program.flat else Packing.STACKED if packed else Packing.WHOLE
+        self.packing = (
+            Packing.FLAT if program.flat else Packing.STACKED if packed else Packing.WHOLE
+        )
         self.kernels = [
             make_kernel(program, stage, self.packing, mode, workers is not None)
             for stage in program.stages

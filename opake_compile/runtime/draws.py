@@ -30,7 +30,13 @@ def _shared_secret(plan: Plan, machine: Machine) -> str:
 
 
 def draw(
-    operand: Tensor, run: Run, kind: Form, number: int, plan: Plan, options: Options, machine: Machine
+    operand: Tensor,
+    run: Run,
+    kind: Form,
+    number: int,
+    plan: Plan,
+    options: Options,
+    machine: Machine,
 ) -> None:
     """Fill a bucket's operand with noise for the leaves of a run."""
     bucket, group = run.bucket, options.process_group

@@ -12,8 +12,9 @@ import torch
 
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
+from opake_compile.compiler.probe import check_arguments
 from opake_compile.compiler.program import Compiler, Program
-from opake_compile.errors import ConfigurationError
+from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
 from opake_compile.graph.form import Target
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.machine import Machine
@@ -62,23 +63,36 @@ class Engine:
 
         def program_for(leaf: Leaf) -> Program:
             axes = leaf.sharding.axes if leaf.sharding else frozenset()
-            return program(leaf.group, leaf.shape, leaf.dtype, axes)
+            try:
+                return program(leaf.group, leaf.shape, leaf.dtype, axes)
+            except (RuleError, UnfitLeaf) as error:
+                error.args = (f"{error}\nThe parameter is {leaf.name!r}, of shape {leaf.shape}.",)
+                raise
 
         return program_for
+
+    def leaf_programs(
+        self, leaves: Leaves, hypers: Sequence[Hypers], **details: Any
+    ) -> list[tuple[int, Leaf, Program]]:
+        """The place, the description and the program of each leaf that has elements."""
+        program_for = self.programs(hypers, **details)
+        return [
+            (index, leaf, program_for(leaf))
+            for index, leaf in enumerate(leaves.items)
+            if leaf is not None and 0 not in leaf.shape
+        ]
 
     def initial(
         self, leaves: Leaves, params: Sequence[Any], hypers: Sequence[Hypers], **details: Any
     ) -> Memory:
         """The state of every leaf before the first step."""
-        memory = Memory({"step": [0] * len(params)})
-        program_for, workers = self.programs(hypers, **details), self.recipe.options.workers
-        for index, leaf in enumerate(leaves.items):
-            if leaf is not None and 0 not in leaf.shape:
-                program, group = program_for(leaf), hypers[leaf.group]
+        memory, workers = Memory({"step": [0] * len(params)}), self.recipe.options.workers
+        with torch.inference_mode(False), torch.no_grad():
+            for index, leaf, program in self.leaf_programs(leaves, hypers, **details):
                 for name in program.slots:
-                    with torch.no_grad():
-                        value = initial_state(program, name, leaf, params[index], group, workers)
-                    memory.column(name)[index] = value
+                    memory.column(name)[index] = initial_state(
+                        program, name, leaf, params[index], hypers[leaf.group], workers
+                    )
         return memory
 
     def plan(self, leaves: Leaves, inputs: Inputs, mode: Mode) -> Plan:
@@ -92,7 +106,10 @@ class Engine:
         plan = self._plans.get(key)
         if plan is None or not plan.holds(inputs.hypers):
             program_for = self.programs(inputs.hypers, **details)
-            plan = self._plans[key] = Plan(self.recipe, leaves, program_for, mode, self.machine)
+            plan = Plan(self.recipe, leaves, program_for, mode, self.machine)
+            honoured = {option for program in plan.programs for option in program.graph.honoured}
+            check_arguments(self.recipe, inputs.hypers, honoured if plan.programs else None)
+            self._plans[key] = plan
             if len(self._plans) > _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
         return plan

@@ -49,9 +49,17 @@ def check_tensor(what: str, tensor: Any) -> None:
         raise InputTypeError(f"{what} is a {type(tensor).__name__}; pass a Tensor or a DTensor.")
 
 
-def describe(name: str, group: int, tensor: Tensor, lead: int = 0) -> Leaf:
+def trainable(names: Sequence[str], params: Sequence[Any]) -> list[Any]:
+    """The parameters, with `None` for those that take no real gradient, such as counters."""
+    for name, param in zip(names, params, strict=True):
+        if param is not None and not isinstance(param, Tensor):
+            check_tensor(f"The parameter {name!r}", param)
+    return [p if p is not None and p.dtype in FLOATS else None for p in params]
+
+
+def describe(name: str, group: int, tensor: Tensor, lead: int, what: str) -> Leaf:
     """The description of a parameter, or of one like a gradient that has `lead` extra axes."""
-    check_tensor(f"The parameter {name!r}", tensor)
+    check_tensor(f"The {what} {name!r}", tensor)
     part, sharding = local(tensor), sharding_of(tensor)
     if sharding and any(placement.is_partial() for placement in sharding.placements):
         raise InputTypeError(f"The parameter {name!r} is a partial DTensor. Redistribute it.")
@@ -71,7 +79,9 @@ def _signature(tensors: Sequence[Any]) -> list[Any]:
         if is_dtensor(t)
         else _facts(t)
         if type(t) in _PLAIN
-        else type(t) if not isinstance(t, Tensor) else (*_facts(t), type(t))
+        else type(t)
+        if not isinstance(t, Tensor)
+        else (*_facts(t), type(t))
         for t in tensors
     ]
 
@@ -80,11 +90,16 @@ class Leaves:
     """The descriptions of a model's parameters. A leaf that takes no part is `None`."""
 
     def __init__(
-        self, names: Sequence[str], groups: Sequence[int], tensors: Sequence[Any], lead: int = 0
+        self,
+        names: Sequence[str],
+        groups: Sequence[int],
+        tensors: Sequence[Any],
+        lead: int = 0,
+        what: str = "parameter",
     ) -> None:
         self.names = names
         self.items = [
-            None if tensor is None else describe(name, group, tensor, lead)
+            None if tensor is None else describe(name, group, tensor, lead, what)
             for name, group, tensor in zip(names, groups, tensors, strict=True)
         ]
         self.sharded = any(leaf is not None and leaf.sharding for leaf in self.items)
@@ -104,6 +119,15 @@ class Leaves:
             for name, leaf, tensor in zip(self.names, self.items, tensors, strict=True)
         ]
 
+    def checked_beside(
+        self, grads: Sequence[Any], squares: Sequence[Any], workers: int | None
+    ) -> list[Any]:
+        """A second stream, which needs a leaf wherever there is a gradient."""
+        for name, grad, square in zip(self.names, grads, squares, strict=True):
+            if grad is not None and square is None:
+                raise ConfigurationError(f"{name!r} has a gradient, but no squared gradient.")
+        return self.checked("squared gradient", squares, workers)
+
 
 def _checked(what: str, name: str, leaf: Leaf | None, tensor: Any, workers: int | None) -> Any:
     label = f"The {what} of {name!r}"
@@ -113,12 +137,16 @@ def _checked(what: str, name: str, leaf: Leaf | None, tensor: Any, workers: int 
     shape = leaf.shape if workers is None else (workers, *leaf.shape)
     if tensor.shape != shape:
         hint = "" if workers is None else f" With workers={workers}, the first axis is the workers."
-        raise ConfigurationError(f"{label} has shape {tuple(tensor.shape)}; expected {shape}.{hint}")
+        raise ConfigurationError(
+            f"{label} has shape {tuple(tensor.shape)}; expected {shape}.{hint}"
+        )
     sharding = sharding_of(tensor)
     if (sharding and sharding.mesh) != (leaf.sharding and leaf.sharding.mesh):
         raise InputTypeError(f"{label} and its parameter must be DTensors on one mesh, or neither.")
     if leaf.sharding and sharding != leaf.sharding:
         tensor = tensor.redistribute(placements=leaf.sharding.placements)
     if local(tensor).device != leaf.device:
-        raise ConfigurationError(f"{label} is on {tensor.device}; its parameter is on {leaf.device}.")
+        raise ConfigurationError(
+            f"{label} is on {tensor.device}; its parameter is on {leaf.device}."
+        )
     return tensor

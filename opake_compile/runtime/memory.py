@@ -91,7 +91,9 @@ def initial_state(
 
     def parameter() -> Any:
         if param is None:
-            raise ConfigurationError(f"The state {name!r} starts from the parameters. Pass params=.")
+            raise ConfigurationError(
+                f"The state {name!r} starts from the parameters. Pass params=."
+            )
         return param.full_tensor() if whole else local(param)
 
     value = program.initial(name, hypers, leaf.shape, parameter)

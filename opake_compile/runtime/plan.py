@@ -77,6 +77,7 @@ class Plan:
             for b in self.buckets
         }
         self.programs = list(dict.fromkeys(bucket.program for bucket in self.buckets))
+        self.slots = list(dict.fromkeys(name for p in self.programs for name in p.slots))
         self._refuse_what_cannot_run(recipe)
 
     def holds(self, hypers: Sequence[Hypers]) -> bool:

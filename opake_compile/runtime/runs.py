@@ -60,7 +60,9 @@ def _comparable(column: Sequence[Any]) -> Sequence[Any]:
     return [(id(value),) if isinstance(value, Tensor) else value for value in column]
 
 
-def find_runs(bucket: Bucket, grads: Sequence[Any], sigmas: Sequence[Any], memory: Memory) -> list[Run]:
+def find_runs(
+    bucket: Bucket, grads: Sequence[Any], sigmas: Sequence[Any], memory: Memory
+) -> list[Run]:
     """The runs of a bucket in this step."""
     program, count = bucket.program, len(bucket.indices)
     uses_sigma = ("sigma", None) in program.numbers.sources
@@ -101,7 +103,9 @@ def fill_tables(
     for run in runs:
         bucket, leaf = run.bucket, run.bucket.leaf
         shape = leaf.shape if bucket.program.reads_sizes else ()
-        cohorts.setdefault((bucket.program, leaf.group, shape, leaf.device, run.key), []).append(run)
+        cohorts.setdefault((bucket.program, leaf.group, shape, leaf.device, run.key), []).append(
+            run
+        )
 
     uploads: dict[torch.device, list[tuple[list[Any], torch.dtype, list[Run]]]] = {}
     for (program, group, shape, device, _), members in cohorts.items():
@@ -152,6 +156,8 @@ def _upload(
         table = uploaded[start : start + size].view(dtype)
         if any(isinstance(n, Tensor) for n in numbers):
             pairs = zip(numbers, table, strict=True)
-            table = torch.stack([n.to(device, dtype) if isinstance(n, Tensor) else t for n, t in pairs])
+            table = torch.stack(
+                [n.to(device, dtype) if isinstance(n, Tensor) else t for n, t in pairs]
+            )
         tables.append(table)
     return tables

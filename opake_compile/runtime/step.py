@@ -96,7 +96,10 @@ class Step:
                 self._state[bucket, name] = home.operand
                 continue
             if any(value is None for value in values):
-                values = [self._initial(bucket, name, at) if v is None else v for at, v in enumerate(values)]
+                values = [
+                    self._initial(bucket, name, at) if v is None else v
+                    for at, v in enumerate(values)
+                ]
                 memory.put(name, bucket.indices, values)
             elif differentiable and memory.columns["step"][bucket.indices[0]] == 0:
                 # `init` keeps no history, so the path from the parameters is joined up here.
@@ -185,7 +188,9 @@ class Step:
     def _add_destinations(self, launch: Launch) -> None:
         run, bucket, operands = launch.run, launch.run.bucket, launch.operands
         program = bucket.program
-        for name, at in zip([*program.tensor_writes, None], launch.kernel.destinations, strict=False):
+        for name, at in zip(
+            [*program.tensor_writes, None], launch.kernel.destinations, strict=False
+        ):
             kind = program.graph.leaf_form if name is None else program.slots[name].form
             if name is None and self.mode == Mode.IN_PLACE:
                 self._return_params(launch, operands[at], kind)

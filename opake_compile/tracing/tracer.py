@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from opake_compile import _torch
-from opake_compile.errors import ConfigurationError, RuleError
+from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
 from opake_compile.graph import ops
 from opake_compile.graph.form import INTEGER, NUMBER, Form, Shape, Target, form
 from opake_compile.graph.graph import Fit, RuleGraph
@@ -94,7 +94,9 @@ def require(condition: Any, message: str) -> None:
         if all(node.meta["source"][0] in ("hyper", "size") for node in inputs):
             return
     if not condition:
-        raise ConfigurationError(message)
+        tracer = ACTIVE.get()
+        saw_shape = tracer is not None and tracer.graph.fit > Fit.ANY
+        raise (UnfitLeaf if saw_shape else ConfigurationError)(message)
 
 
 def _check_mark_options(options: dict[str, Any]) -> None:
@@ -211,7 +213,9 @@ def _settle(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, full: 
         state = RuleState(tracer, "", {})
         forms = {name: state.slot_form(form(node)) for name, node in graph.writes.items()}
         for name, kind in forms.items():  # once per worker, always per worker
-            forms[name] = replace(kind, per_worker=kind.per_worker | graph.slots[name].form.per_worker)
+            forms[name] = replace(
+                kind, per_worker=kind.per_worker | graph.slots[name].form.per_worker
+            )
         unsettled = [name for name, kind in forms.items() if kind != graph.slots[name].form]
         if not unsettled:
             return graph

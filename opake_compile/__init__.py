@@ -1,0 +1,44 @@
+"""Optimizers for differentially private training, compiled from short update rules."""
+
+from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError, RuleError
+from opake_compile.fronts.gradients import NoisedPytree, SecondMomentNoiseOutput
+from opake_compile.fronts.in_place import compile
+from opake_compile.fronts.opacus import attach_opacus
+from opake_compile.fronts.rule import rule
+from opake_compile.fronts.trainer import trainer_callback
+from opake_compile.tracing.tracer import require
+from opake_compile.tracing.vocabulary import (
+    direction,
+    gaussian,
+    global_norm,
+    global_rms,
+    global_sum,
+    worker_mean,
+)
+
+# isort: split
+# The built-in rules are written against the names above.
+from opake_compile import optimizers, serialization
+
+__all__ = [
+    "CheckpointError",
+    "ConfigurationError",
+    "InputTypeError",
+    "NoisedPytree",
+    "RuleError",
+    "SecondMomentNoiseOutput",
+    "attach_opacus",
+    "compile",
+    "direction",
+    "explain",
+    "gaussian",
+    "global_norm",
+    "global_rms",
+    "global_sum",
+    "optimizers",
+    "require",
+    "rule",
+    "serialization",
+    "trainer_callback",
+    "worker_mean",
+]

@@ -1,0 +1,161 @@
+"""The flat layout: `{path: value}`, for a functional state or any pytree that holds some.
+
+    format, rule, step      the format's version, the rule's name, the optimizer's count
+    steps/LEAF              a leaf's own count
+    state/NAME/LEAF         a leaf's state
+    inner/NAME/...          the state of a base from another library
+
+A leaf's name comes last and is never split. Every other part is percent-encoded.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import optree
+from torch import Tensor
+
+from opake_compile.checkpoints import opake, values
+from opake_compile.errors import CheckpointError, InputTypeError
+from opake_compile.fronts.state import State, memory_of, state_of, tree_of
+from opake_compile.fronts.trees import listing
+from opake_compile.runtime.memory import Memory
+
+Rename = Mapping[str, str] | Callable[[str], str] | None
+
+
+class Entry(NamedTuple):
+    """One value of a state. Its path is `head + leaf`."""
+
+    head: str
+    leaf: str
+    value: Any
+    role: str = "value"
+
+
+def _part(key: Any) -> str:
+    return quote(str(key), safe="@")
+
+
+def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
+    """A tree like `node`, with what `visit` gives for each of its entries."""
+    if not isinstance(node, State):
+
+        def leaf(path: tuple[Any, ...], value: Any) -> Any:
+            parts = [_part(key) for key in path]
+            if isinstance(value, State):
+                return _map(visit, value, prefix + "".join(f"{part}/" for part in parts))
+            if not isinstance(value, (Tensor, bool, int, float, str)):
+                raise InputTypeError(f"A {type(value).__name__} at {path} cannot be saved.")
+            head = prefix + "".join(f"{part}/" for part in parts[:-1])
+            return visit(Entry(head, str(path[-1]) if path else "", value))
+
+        return optree.tree_map_with_path(leaf, node, is_leaf=lambda x: isinstance(x, State))
+
+    visit(Entry(f"{prefix}format", "", values.VERSION, "format"))
+    visit(Entry(f"{prefix}rule", "", node.rule, "rule"))
+    step = visit(Entry(f"{prefix}step", "", node.step, "count"))
+    tree, columns = tree_of(node), {}
+    for name, column in memory_of(node).columns.items():
+        head, role = ("steps/", "count") if name == "step" else (f"state/{_part(name)}/", "value")
+        columns[name] = [
+            None if value is None else visit(Entry(prefix + head, leaf_name, value, role))
+            for leaf_name, value in zip(tree.names, column, strict=True)
+        ]
+    inner = {k: _map(visit, v, f"{prefix}inner/{_part(k)}/") for k, v in node.inner.items()}
+    return state_of(node.rule, step, tree, Memory(columns), node.shapes, inner)
+
+
+def _entries(state: Any) -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
+
+    def visit(entry: Entry) -> Any:
+        if found.setdefault(entry.head + entry.leaf, entry) is not entry:
+            raise InputTypeError(
+                f"Two values of the state have the path {entry.head + entry.leaf}."
+            )
+        return entry.value
+
+    _map(visit, state)
+    return found
+
+
+def save(state: Any) -> dict[str, Any]:
+    """The flat layout of a state."""
+    return {path: values.copy_of(entry.value) for path, entry in _entries(state).items()}
+
+
+def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
+    """A new state like the template, with the values that `saved` has for it."""
+    if not isinstance(saved, Mapping) or not all(isinstance(path, str) for path in saved):
+        raise CheckpointError(
+            f"A checkpoint is a dict from paths to values; got a {type(saved).__name__}."
+        )
+    if isinstance(template, State) and opake.wrote(saved):
+        saved = opake.translate(template, saved, rename is not None, strict)
+    entries = _entries(template)
+    for path, entry in entries.items():
+        if entry.role == "format" and path in saved:
+            values.check_version(saved[path])
+        elif entry.role == "rule" and strict and saved.get(path, entry.value) != entry.value:
+            raise CheckpointError(
+                f"The checkpoint is of {saved[path]}, not of {entry.value}. Pass strict=False to "
+                "take the state that the two share."
+            )
+    found = _match(entries, saved, rename, strict)
+
+    def visit(entry: Entry) -> Any:
+        path = entry.head + entry.leaf
+        if path not in found or entry.role in ("format", "rule"):
+            return values.copy_of(entry.value)
+        if entry.role == "count":
+            return values.count(repr(path), found[path])
+        return values.like(repr(path), entry.value, found[path])
+
+    return _map(visit, template)
+
+
+def _match(
+    entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename, strict: bool
+) -> dict[str, Any]:
+    """The saved values, by the template's paths."""
+    heads = sorted({entry.head for entry in entries.values() if entry.leaf}, key=len, reverse=True)
+    found: dict[str, Any] = {}
+    strays: list[tuple[str, str]] = []
+    for path, value in saved.items():
+        is_header = path in entries and not entries[path].leaf
+        head = path if is_header else next((h for h in heads if path.startswith(h)), path)
+        leaf = path[len(head) :]
+        if leaf and rename is not None:
+            leaf = rename.get(leaf, leaf) if isinstance(rename, Mapping) else rename(leaf)
+        if head + leaf in found:
+            raise CheckpointError(f"rename gives two saved parameters the name {leaf!r}.")
+        if head + leaf in entries:
+            found[head + leaf] = value
+        else:
+            strays.append((head, leaf))
+    if strays and strict:
+        unfilled = [entry for path, entry in entries.items() if path not in found]
+        raise CheckpointError(
+            f"The checkpoint has {listing(head + leaf for head, leaf in strays)}, for which this "
+            f"state has no place.{_advice(*strays[0], unfilled)} strict=False leaves them out."
+        )
+    return found
+
+
+def _advice(head: str, leaf: str, unfilled: list[Entry]) -> str:
+    """The `rename` that would mend a name which gained or lost a prefix."""
+    names = [entry.leaf for entry in unfilled if entry.head == head and entry.leaf]
+    if not leaf or not names:
+        return ""
+    name = max(names, key=lambda name: len(os.path.commonprefix([name[::-1], leaf[::-1]])))
+    if name.endswith(leaf):
+        fix = f"lambda name: {name.removesuffix(leaf)!r} + name"
+    elif leaf.endswith(name):
+        fix = f"lambda name: name.removeprefix({leaf.removesuffix(name)!r})"
+    else:
+        fix = repr({leaf: name})
+    return f" If its {leaf!r} is your {name!r}, pass rename={fix}."

@@ -1,0 +1,143 @@
+"""Reading what `opake.serialization.state_dict` wrote, into the flat layout.
+
+Opake's keys are ambiguous alone, so a leaf is found by spelling each of the template's paths in
+Opake's way. They do not name the optimizer, which is told by the fields that it keeps.
+"""
+
+from __future__ import annotations
+
+import ast
+import collections
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from opake_compile.checkpoints import values
+from opake_compile.errors import CheckpointError
+from opake_compile.fronts.state import State, tree_of
+from opake_compile.fronts.trees import Path, listing, names_of
+
+_KEY = re.compile(r"(?:(inner)?\[\d+\]\.|inner\.)?([a-z_]+)(.*)", re.DOTALL)
+_INDEX = re.compile(r"\[(\d+)\](?:\[(\d+)\])?")
+_VARIANCES = {"phi": "nu_phi", "phi_g": "v_g_phi", "phi_acc": "v_acc_phi"}
+_RENAMED = {"phi_dx": "v_dx_phi"}
+_NOT_STATE = ("beta", "paths", "treespec", "count", "step")
+
+
+def wrote(saved: Mapping[str, Any]) -> bool:
+    """Whether Opake wrote this checkpoint."""
+    chained = any(re.match(r"(inner)?\[\d+\]\.", key) for key in saved)
+    return "format" not in saved and (chained or "beta" in saved)
+
+
+def _spelling(path: Path) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+
+
+def translate(
+    template: State, saved: Mapping[str, Any], renamed: bool, strict: bool
+) -> dict[str, Any]:
+    """The same checkpoint in our layout. A key that means nothing here is passed on as it is."""
+    tree = tree_of(template)
+    by_spelling = dict(zip(map(_spelling, tree.paths), tree.names, strict=True))
+    if len(by_spelling) < len(tree.names):
+        clashes = [name for name in tree.names if name not in by_spelling.values()]
+        raise CheckpointError(
+            f"Opake cannot tell {listing(clashes)} from another leaf, and lost it."
+        )
+
+    fields: dict[tuple[str, str], dict[str, Any]] = collections.defaultdict(dict)
+    result: dict[str, Any] = {}
+    for key, value in saved.items():
+        parsed = _KEY.fullmatch(key)
+        if parsed is None:
+            result[key] = value
+        elif value is not None:
+            fields["inner." * key.startswith("inner"), parsed[2]][parsed[3]] = value
+
+    def by_path(path: Path) -> str:
+        return by_spelling.get(_spelling(path), names_of([path])[0])
+
+    def put(slot: str, leaf: str, value: Any) -> None:
+        # Opake keeps a `φ` of 0 with the correction off, and state for leaves without elements.
+        is_unused = slot.endswith("_phi") and slot not in template.slots and not _any(value)
+        if not is_unused and not (isinstance(value, Tensor) and value.numel() == 0):
+            result[f"state/{slot}/{leaf}"] = value
+
+    for (scope, field), items in fields.items():
+        if field in ("v_flat", "phi_flat"):
+            continue
+        for tail, value in items.items() if field not in _NOT_STATE else ():
+            if field in _VARIANCES:
+                every = tree.names if not tail else [by_path(_literal_path(tail))]
+                for leaf in filter(lambda name: 0 not in template.shapes.get(name, ()), every):
+                    put(scope + _VARIANCES[field], leaf, value)
+            elif field == "trace":
+                put(scope + field, _by_position(tail, tree.names, renamed), value)
+            else:
+                leaf = by_spelling.get(tail, tail.removeprefix("."))
+                put(scope + _RENAMED.get(field, field), leaf, value)
+    for scope in ("", "inner."):
+        for path, slot, value, phi in _factors(scope, fields):
+            if 0 not in template.shapes.get(by_path(path), ()):
+                put(scope + slot, by_path(path), value)
+                put(f"{scope}{slot}_phi", by_path(path), phi)
+
+    kept = {path.split("/")[1] for path in result if path.startswith("state/")}
+    absent = [slot for slot in template.slots if slot not in kept and not slot.endswith("_phi")]
+    if absent and strict:
+        raise CheckpointError(
+            f"This checkpoint of Opake's is not of {template.rule}: it has no {listing(absent)}. "
+            "Pass strict=False to take the state that the two share."
+        )
+    counts = [
+        v for (_, k), items in fields.items() if k in ("step", "count") for v in items.values()
+    ]
+    # Opake's SGD has no count. A buffer in use shows that the first step is over.
+    counts = counts or [int(any(map(_any, fields["", "trace"].values())))]
+    result["step"] = step = max(values.count("The step", count) for count in counts)
+    leaves = {path.split("/", 2)[2] for path in result if path.startswith("state/")}
+    if not renamed or not leaves:
+        leaves = set(tree.names)
+    return result | {f"steps/{leaf}": step for leaf in sorted(leaves)}
+
+
+def _any(value: Any) -> bool:
+    return bool(value.any()) if isinstance(value, Tensor) else bool(value)
+
+
+def _literal_path(tail: str) -> Path:
+    try:
+        return tuple(ast.literal_eval(tail[1:]))
+    except (ValueError, SyntaxError, TypeError):
+        raise CheckpointError(f"The checkpoint is damaged: {tail[1:]!r} is no path.") from None
+
+
+def _by_position(tail: str, names: list[str], renamed: bool) -> str:
+    if renamed:
+        raise CheckpointError(
+            "Opake's SGD saves no names, so rename cannot apply. Load it under the old names, "
+            "save it with oc.serialization.state_dict, and rename that."
+        )
+    index = _INDEX.fullmatch(tail)
+    return names[int(index[1])] if index and int(index[1]) < len(names) else tail
+
+
+def _factors(scope: str, fields: Mapping[Any, dict[str, Any]]) -> list[tuple[Path, str, Any, Any]]:
+    """Adafactor's moments, which are listed by position beside a list of paths."""
+    moments, paths = fields.get((scope, "v_flat"), {}), fields.get((scope, "paths"), {})
+    result = []
+    for tail, value in moments.items():
+        index = _INDEX.fullmatch(tail)
+        if index is None or index[2] is None:
+            raise CheckpointError(f"The checkpoint is damaged: it has the key v_flat{tail}.")
+        leaf, path = f"[{index[1]}]", list[Any]()
+        while f"{leaf}[{len(path)}]" in paths:
+            path.append(paths[f"{leaf}[{len(path)}]"])
+        slot = ("v_row", "v_col")[index[2] != "0"] if f"{leaf}[1]" in moments else "v"
+        result.append(
+            (tuple(path), slot, value, fields.get((scope, "phi_flat"), {}).get(leaf, 0.0))
+        )
+    return result

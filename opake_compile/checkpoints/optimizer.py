@@ -1,0 +1,230 @@
+"""The layout of `torch.optim`, for the optimizer that steps in place.
+
+Everything of ours lies inside "state" and "param_groups", since `torch.distributed.checkpoint`
+keeps nothing else.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import optree
+from torch import Tensor
+
+from opake_compile.checkpoints import flat, torch_optim, values
+from opake_compile.checkpoints.values import VERSION
+from opake_compile.errors import CheckpointError, ConfigurationError
+from opake_compile.fronts import foreign
+from opake_compile.fronts.state import State, memory_of, state_of
+from opake_compile.fronts.trees import Tree, listing
+from opake_compile.runtime.memory import Memory
+from opake_compile.tracing.recipe import Hypers
+
+if TYPE_CHECKING:
+    from opake_compile.fronts.in_place import CompiledOptimizer
+
+__all__ = ["VERSION"]
+
+RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
+NAMES, INNER = "opake_names", "opake_inner"
+TRAIN_PARAM = "train_param"
+
+
+def copied(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter's state, in memory of its own."""
+    return {name: values.copy_of(value) for name, value in state.items()}
+
+
+def _fresh(
+    optimizer: CompiledOptimizer, wanted: set[Tensor], hypers: list[Hypers]
+) -> list[dict[str, Any]]:
+    """For each parameter, its state before the first step if it is wanted."""
+    leaves, params = optimizer._described(wanted.__contains__), optimizer._model().params
+    columns = optimizer._engine.initial(leaves, params, hypers, in_place=True).columns
+    return [
+        {name: column[at] for name, column in columns.items() if column[at] is not None}
+        for at in range(len(params))
+    ]
+
+
+def _inner(optimizer: CompiledOptimizer) -> dict[str, Any]:
+    """The states of bases from other libraries, made now if there was no step yet."""
+    model = optimizer._model()
+    programs = (program for _, _, program in optimizer._programs(lambda p: True))
+    return optimizer._inner or {
+        name: base.init(model.tree.unflatten([param.detach() for param in model.params]))
+        for name, (base, _) in foreign.bases_of(programs).items()
+    }
+
+
+def completed(optimizer: CompiledOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """What torch made of the optimizer, with copies for views, and nothing that cannot be loaded.
+
+    A fresh optimizer and a used one give the same entries, in either mode, because a distributed
+    checkpoint loads only those that the fresh one has.
+    """
+    model = optimizer._model()
+    waiting = {p for p in model.params if p.requires_grad and not optimizer._has_started(p)}
+    fresh = _fresh(optimizer, waiting, optimizer._hypers())
+    states = {at: fresh[at] | copied(saved["state"].get(at, {})) for at in range(len(fresh))}
+    for at, _, program in optimizer._programs(lambda p: p in waiting or optimizer._has_started(p)):
+        if any(slot.published for slot in program.slots.values()):
+            states[at].setdefault(TRAIN_PARAM, values.copy_of(model.params[at]))
+    groups = [
+        {key: optree.tree_map(values.copy_of, v) for key, v in group.items() if not callable(v)}
+        | {NAMES: [model.names[at] for at in group["params"]]}
+        for group in saved["param_groups"]
+    ]
+    if inner := _inner(optimizer):
+        groups[0][INNER] = flat.save(inner)
+    return {"state": states, "param_groups": groups}
+
+
+def as_state(optimizer: CompiledOptimizer, everything: bool = False) -> State:
+    """The optimizer's state as the functional front would hold it, sharing its tensors."""
+    if not optimizer.param_groups[0][TRAINING]:
+        raise ConfigurationError("The flat layout has no place for eval mode. Call train() first.")
+    model = optimizer._model()
+    waiting = {p for p in model.params if not optimizer._has_started(p)}
+    waiting = {p for p in waiting if everything or p.requires_grad}
+    fresh = _fresh(optimizer, waiting, optimizer._hypers())
+    states = {
+        n: f | optimizer.state[p] for n, p, f in zip(model.names, model.params, fresh, strict=True)
+    }
+    tree = Tree(dict.fromkeys(model.names))
+    slots = dict.fromkeys(name for state in states.values() for name in state)
+    memory = Memory({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
+    shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
+    step = optimizer.param_groups[0][STEP]
+    return state_of(optimizer._opt.recipe.name, step, tree, memory, shapes, _inner(optimizer))
+
+
+class Loader:
+    """Two hooks around torch's `load_state_dict`, which would cast state to the parameter's dtype.
+
+    The first checks everything and keeps the state back. The second puts it in.
+    """
+
+    def __init__(self, optimizer: CompiledOptimizer) -> None:
+        self.optimizer, self.model = optimizer, optimizer._model()
+        self.rule = optimizer._opt.recipe.name
+        self.states: list[dict[str, Any]] = []
+        self.inner: dict[str, Any] = {}
+
+    def check(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        """Raise unless the checkpoint fits, and give torch its groups."""
+        groups = self._read(saved) if "param_groups" in saved else self._read_flat(saved)
+        return {"state": {}, "param_groups": groups}
+
+    def install(self, _: Any) -> None:
+        """Put in what `check` kept back."""
+        self.optimizer.state.update(zip(self.model.params, self.states, strict=True))
+        self.optimizer._inner = self.inner
+
+    def _read_flat(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+        state = flat.load(as_state(self.optimizer, everything=True), saved, None, strict=True)
+        columns = memory_of(state).columns
+        place = {name: at for at, name in enumerate(sorted(self.model.names))}
+        for name in self.model.names:
+            own = {
+                slot: c[place[name]] for slot, c in columns.items() if c[place[name]] is not None
+            }
+            self.states.append(own if own["step"] else {"step": 0})
+        self.inner = state.inner
+        return [
+            group | {STEP: state.step, "params": list(range(len(group["params"])))}
+            for group in self.optimizer.param_groups
+        ]
+
+    def _read(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+        optimizer, theirs = self.optimizer, saved["param_groups"]
+        is_whole = isinstance(saved.get("state"), Mapping) and isinstance(theirs, list)
+        if not is_whole or not all(isinstance(g, dict) and "params" in g for g in theirs):
+            raise CheckpointError("The checkpoint is damaged: it lacks its state or its groups.")
+        sizes = [len(group["params"]) for group in theirs]
+        if sizes != self.model.sizes:
+            raise CheckpointError(
+                f"The checkpoint's groups have {sizes} parameters; these have {self.model.sizes}."
+            )
+        is_torchs = RULE not in theirs[0]
+        keys = [key for group in theirs for key in group["params"]]
+        if strays := saved["state"].keys() - set(keys):
+            raise CheckpointError(f"The checkpoint has state for {listing(strays)}, in no group.")
+        names = [
+            name for group in theirs for name in group.get(NAMES, group.get("param_names", ()))
+        ]
+        if sorted(names) == sorted(self.model.names):  # a module and a dict order them differently
+            keys = list(map(dict(zip(names, keys, strict=True)).__getitem__, self.model.names))
+        states = [saved["state"].get(key, {}) for key in keys]
+        if not all(isinstance(state, dict) for state in states):
+            raise CheckpointError("The checkpoint is damaged: a parameter's state is not a dict.")
+        states = list(map(torch_optim.translate_state, states)) if is_torchs else states
+        steps = [
+            values.count(f"The step of {name!r}", state.get("step", None if state else 0))
+            for name, state in zip(self.model.names, states, strict=True)
+        ]
+
+        groups = []
+        for ours, group in zip(optimizer.param_groups, theirs, strict=True):
+            if is_torchs:
+                group = torch_optim.translate_group(self.rule, ours, group)
+                group |= {STEP: max(steps, default=0), TRAINING: True}
+            else:
+                values.check_version(group.get(FORMAT))
+                if group[RULE] != self.rule:
+                    raise CheckpointError(
+                        f"The checkpoint is of {group[RULE]}, not of {self.rule}."
+                    )
+            # A schedule is code, which no checkpoint holds, so it stays.
+            schedules = {key: value for key, value in ours.items() if callable(value)}
+            own = {k: v for k, v in group.items() if k not in (NAMES, INNER, "param_names")}
+            groups.append(
+                {k: ours[k] for k in optimizer.defaults if k in ours}
+                | copy.deepcopy(own)
+                | schedules
+            )
+            groups[-1][STEP] = values.count("The optimizer's step", groups[-1][STEP])
+        try:
+            hypers = optimizer._engine.resolve(groups, groups[0][STEP])
+            started = {p for p, step in zip(self.model.params, steps, strict=True) if step}
+            fresh = _fresh(optimizer, started, hypers)
+        except ConfigurationError as error:
+            raise CheckpointError(
+                f"The checkpoint's hyper-parameters do not fit: {error}"
+            ) from error
+        for at, (state, step) in enumerate(zip(states, steps, strict=True)):
+            own = self._leaf(at, fresh[at], state, groups[0][TRAINING]) if step else {}
+            self.states.append(own | {"step": step})
+        if INNER in theirs[0]:
+            self.inner = flat.load(_inner(optimizer), theirs[0][INNER], None, strict=True)
+        return groups
+
+    def _leaf(
+        self, at: int, fresh: dict[str, Any], saved: dict[str, Any], training: bool
+    ) -> dict[str, Any]:
+        name, param = self.model.names[at], self.model.params[at]
+        if not training and TRAIN_PARAM in saved:
+            fresh[TRAIN_PARAM] = param
+        # A state that is missing would restart in silence. Only `φ` may: it starts where the
+        # correction is turned on.
+        missing = [slot for slot in fresh if slot not in saved and not slot.endswith("_phi")]
+        if missing:
+            raise CheckpointError(f"The checkpoint lacks {listing(missing)} of {name!r}.")
+        for slot, value in saved.items():
+            if slot in fresh and slot != "step":
+                fresh[slot] = values.like(f"{slot!r} of {name!r}", fresh[slot], value)
+            elif slot not in ("step", TRAIN_PARAM):
+                if "@" in slot or not isinstance(value, (Tensor, float)):
+                    raise CheckpointError(
+                        f"The checkpoint has {slot!r} of {name!r}, which is not state of "
+                        f"{self.rule} in this process. With process_group, each rank loads its own."
+                    )
+                # State of a branch that the hyper-parameters have left, and may come back to.
+                fresh[slot] = (
+                    value.detach().to(param.device, copy=True)
+                    if isinstance(value, Tensor)
+                    else value
+                )
+        return fresh

@@ -1,0 +1,1 @@
+"""What users call: the decorator, the functional optimizer and the one that steps in place."""

@@ -1,0 +1,93 @@
+"""What the correction and the clip are doing, from state that is private already."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opake_compile.compiler.program import Program
+from opake_compile.graph.host import Number, Source
+from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.sharding import is_dtensor
+from opake_compile.tracing.recipe import Hypers, Recipe
+
+
+class LastStep(NamedTuple):
+    """What a step leaves behind. Nothing in it is read until someone asks."""
+
+    totals: dict[str, Tensor]
+    counts: dict[Source, Number]
+    hypers: list[Hypers]
+
+
+def _sum(tensor: Any) -> float:
+    total = tensor.sum(dtype=torch.float64)
+    return float(total.full_tensor() if is_dtensor(total) else total)
+
+
+def _noise(program: Program, state: Mapping[str, Any]) -> list[float]:
+    """Over a leaf's moments of the gradient: Σφ, Σv, the count of `v ≤ φ`, and the whole count.
+
+    Each moment weighs as much as the leaf, also where it is a factor of it.
+    """
+    tracked = [
+        (state[slot.variance_of], state[name], slot.form.host)
+        for name, slot in program.slots.items()
+        if slot.variance_of is not None and name in state and not slot.form.per_worker
+        if not program.graph.slots[slot.variance_of].form.per_worker
+    ]
+    # A `φ` with one value for each element belongs to a moment of the update, in other units.
+    tracked = [item for item in tracked if item[2]] or tracked
+    means = [0.0] * 4
+    for v, phi, _ in tracked:
+        v = torch.as_tensor(v).double()
+        for at, value in enumerate((phi + 0 * v, v, v <= phi, torch.ones_like(v))):
+            means[at] += _sum(value) / v.numel() / len(tracked)
+    return means
+
+
+def _shares(phi: float, v: float, floored: float, count: float) -> dict[str, float | None]:
+    return {
+        "noise_share": phi / v if v > 0 else None,
+        "floored_share": floored / count if count else None,
+    }
+
+
+def _rms(programs: Sequence[Program], last: LastStep | None) -> float | None:
+    if last is None:
+        return None
+    for name in dict.fromkeys(name for program in programs for name in program.sums):
+        total = last.totals.get(name)
+        # A total with one value a worker was taken before the noise.
+        if name.endswith("direction 1") and total is not None:
+            if not any(program.sums_per_worker & {name} for program in programs):
+                count = last.totals.get(f"{name} count", last.counts["elements", name])
+                return math.sqrt(float(total) / float(count))
+    return None
+
+
+def diagnose(
+    recipe: Recipe,
+    leaves: Sequence[tuple[int, Leaf, Program]],
+    states: Sequence[Mapping[str, Any]],
+    last: LastStep | None,
+) -> dict[str, Any]:
+    """The figures of `CompiledOptimizer.diagnostics`."""
+    rms = _rms(list(dict.fromkeys(program for _, _, program in leaves)), last)
+    keys = [key for key, at in recipe.addresses.items() if at[-1] == "update_rms_clip"]
+    per_leaf: dict[str, Any] = {}
+    overall = [0.0] * 4
+    for index, leaf, program in leaves:
+        means, factor = _noise(program, states[index]), None
+        overall = [a + b * math.prod(leaf.shape) for a, b in zip(overall, means, strict=True)]
+        if rms is not None and last is not None and leaf.group < len(last.hypers):
+            bounds = (last.hypers[leaf.group].values[key] for key in reversed(keys))
+            factor = 1 / max(1.0, rms / float(next(c for c in bounds if c is not None)))
+        per_leaf[leaf.name] = _shares(*means) | {"rms": rms, "clip_factor": factor}
+    factors = [leaf["clip_factor"] for leaf in per_leaf.values() if leaf["clip_factor"]]
+    clip = {"rms": rms, "clip_factor": min(factors, default=None)}
+    return _shares(*overall) | clip | {"leaves": per_leaf}

@@ -1,0 +1,161 @@
+"""The functional front: a TorchOpt `GradientTransformation`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchopt.base import GradientTransformation
+
+from opake_compile import _torch
+from opake_compile.compiler.kernels import Mode
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.fronts import foreign, gradients
+from opake_compile.fronts.state import State, memory_of, state_of, tree_of
+from opake_compile.fronts.trees import Tree
+from opake_compile.runtime.engine import Engine
+from opake_compile.runtime.leaves import Leaves, trainable
+from opake_compile.runtime.memory import Memory
+from opake_compile.runtime.step import GRAD, PARAM, SQUARES, Inputs
+from opake_compile.tracing.recipe import Recipe
+
+_MOST_MODELS = 8
+
+
+class Transformation(GradientTransformation):  # type: ignore[misc]
+    """An optimizer before it has met a model: a rule with its arguments."""
+
+    recipe: Recipe
+    _remake: Callable[[], Transformation]
+
+    def __new__(cls, recipe: Recipe, remake: Callable[[], Transformation]) -> Transformation:
+        front = _Functional(recipe)
+        self: Transformation = super().__new__(cls, front.init, front.update)
+        self.recipe, self._remake = recipe, remake
+        return self
+
+    def __reduce__(self) -> Any:
+        return self._remake, ()
+
+    def __deepcopy__(self, memo: Any) -> Transformation:
+        return self  # it never changes, and may hold a process group
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.recipe.defaults.items())
+        return f"{self.recipe.name}({arguments})"
+
+
+class _Functional:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._models: list[tuple[Any, Leaves]] = []
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        return Engine(self.recipe)
+
+    def init(self, params: Any) -> State:
+        """The state before the first step, for a pytree of parameters."""
+        if isinstance(params, torch.nn.Module):
+            raise InputTypeError(
+                "init takes a pytree, such as dict(model.named_parameters()). "
+                "For a module, use oc.compile(opt, model)."
+            )
+        tree = Tree(params)
+        flat = trainable(tree.names, tree.flatten(params, "parameters"))
+        shapes = {n: tuple(p.shape) for n, p in zip(tree.names, flat, strict=True) if p is not None}
+        leaves = self._leaves(tree, shapes, flat, "parameter", 0)
+        hypers = self.engine.resolve([self.recipe.defaults], 0)
+        memory = self.engine.initial(leaves, flat, hypers)
+        bases = foreign.bases_of(p for _, _, p in self.engine.leaf_programs(leaves, hypers))
+        inner = {name: base.init(params) for name, (base, _) in bases.items()}
+        return state_of(self.recipe.name, 0, tree, memory, shapes, inner)
+
+    @_torch.outside_torch_compile
+    def update(
+        self,
+        updates: Any,
+        state: State,
+        *,
+        params: Any = None,
+        inplace: bool = False,
+        noise_stddev: Any = None,
+        noisy_squared_grads: Any = None,
+    ) -> tuple[Any, State]:
+        """Turn gradients into updates, to be added to the parameters, and give the next state.
+
+        Args:
+            updates: The gradients: a pytree, a `NoisedPytree` or a `SecondMomentNoiseOutput`.
+            inplace: Lets the next state take the memory of `state`, which must not be used again.
+            noise_stddev: σ, for gradients that are plain tensors.
+            noisy_squared_grads: A second stream, for gradients that are plain tensors.
+        """
+        if not isinstance(state, State) or state.rule != self.recipe.name:
+            found = f"that of {state.rule}" if isinstance(state, State) else type(state).__name__
+            raise InputTypeError(f"state must come from {self.recipe.name}'s init; got {found}.")
+        streams = gradients.unwrap(updates, noise_stddev, noisy_squared_grads)
+        tree, memory, workers = tree_of(state), memory_of(state), self.recipe.options.workers
+        grads, flat = tree.flatten(streams.grads, "gradients"), None
+        if params is None:
+            leaves = self._leaves(tree, state.shapes, grads, "gradient", int(workers is not None))
+        else:
+            flat = tree.flatten(params, "parameters")
+            if len(state.shapes) < len(flat):
+                flat = trainable(tree.names, flat)
+            leaves = self._leaves(tree, state.shapes, flat, "parameter", 0)
+        tensors = {GRAD: leaves.checked("gradient", grads, workers)}
+        if flat is not None:
+            tensors[PARAM] = flat
+        if streams.squares is not None:
+            squares = tree.flatten(streams.squares, "squared gradients")
+            tensors[SQUARES] = leaves.checked_beside(grads, squares, workers)
+        sigmas = gradients.sigmas(streams.sigma, tree.paths, grads)
+        inputs = Inputs(tensors, sigmas, self.engine.resolve([self.recipe.defaults], state.step))
+
+        mode = Mode.REUSE_STATE if inplace else Mode.PURE
+        mode = Mode.DIFFERENTIABLE if _is_differentiated(inputs, memory) else mode
+        plan = self.engine.plan(leaves, inputs, mode)
+        if state.step == 0:
+            gradients.warn_if_sigma_is_missing(plan, streams)
+        with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
+            inner = foreign.run_bases(plan, inputs, memory, state.inner, tree, flat, workers)
+        results, _ = self.engine.step(plan, inputs, memory)
+        new = state_of(state.rule, state.step + 1, tree, memory, state.shapes, inner)
+        return tree.unflatten(results), new
+
+    def _leaves(self, tree: Tree, shapes: Any, tensors: list[Any], what: str, lead: int) -> Leaves:
+        """The description of the model, which is kept because plans are found by it."""
+        for known, leaves in self._models:
+            if known == shapes and leaves.names == tree.names and leaves.describes(tensors, lead):
+                return leaves
+        leaves = Leaves(tree.names, [0] * len(tensors), tensors, lead, what)
+        for leaf in leaves.items:
+            if leaf is not None and leaf.shape != shapes.get(leaf.name):
+                raise ConfigurationError(
+                    f"The {what} of {leaf.name!r} has shape {leaf.shape}"
+                    f"{' after the axis of workers' if lead else ''}; at init the parameter had "
+                    f"shape {shapes.get(leaf.name)}."
+                )
+        self._models = [(shapes, leaves), *self._models[: _MOST_MODELS - 1]]
+        return leaves
+
+
+def _is_differentiated(inputs: Inputs, memory: Memory) -> bool:
+    """Parameters do not count: every `nn.Parameter` requires grad, and few want it followed."""
+    if _torch.in_function_transform():
+        return True
+    values = itertools.chain(
+        inputs.tensors[GRAD],
+        inputs.tensors.get(SQUARES, ()),
+        inputs.sigmas,
+        inputs.hypers[0].numbers.values(),
+        *(column for name, column in memory.columns.items() if name != "step"),
+    )
+    return torch.is_grad_enabled() and any(
+        type(value) is not float and isinstance(value, Tensor) and value.requires_grad
+        for value in values
+    )

@@ -1,0 +1,118 @@
+"""Gradients that say how much noise they carry. Opake's types are known by their fields."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.fronts.trees import Path
+from opake_compile.graph.host import Number
+from opake_compile.runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class NoisedPytree:
+    """Gradients that were clipped to `max_norm` and then given Gaussian noise.
+
+    `noise_stddev` is the standard deviation in each coordinate of `pytree`, after any averaging:
+    a number, a 0-d tensor, or an object whose `for_path(path)` gives each leaf's.
+    """
+
+    pytree: Any
+    max_norm: Any
+    noise_stddev: Any
+
+
+class SecondMomentNoiseOutput(NamedTuple):
+    """Private gradients, paired with a private estimate of their squares."""
+
+    noisy_grads: Any
+    noisy_squared_grads: Any
+
+
+class Streams(NamedTuple):
+    """What a step was given, with the wrappers taken off."""
+
+    grads: Any
+    squares: Any
+    sigma: Any
+
+
+def _unwrap(stream: Any, what: str) -> tuple[Any, Any, bool]:
+    """The tensors, σ, and whether they were in a `NoisedPytree`."""
+    has_fields = hasattr(stream, "pytree") and hasattr(stream, "max_norm")
+    if has_fields and hasattr(stream, "noise_stddev"):
+        return stream.pytree, stream.noise_stddev, True
+    if has_fields or (hasattr(stream, "grads") and hasattr(stream, "squared_grads")):
+        raise InputTypeError(
+            f"The {what} are a {type(stream).__name__}: clipped, but never noised. Training on "
+            "them would not be private. Pass them through the noise mechanism first."
+        )
+    return stream, None, False
+
+
+def unwrap(grads: Any, noise_stddev: Any, noisy_squared_grads: Any) -> Streams:
+    """Sort out the arguments of `update` and `step`."""
+    is_pair = hasattr(grads, "noisy_grads") and hasattr(grads, "noisy_squared_grads")
+    if is_pair:
+        if noisy_squared_grads is not None:
+            raise ConfigurationError("The gradients are a pair already. Drop noisy_squared_grads=.")
+        grads, noisy_squared_grads = grads.noisy_grads, grads.noisy_squared_grads
+    grads, sigma, is_noised = _unwrap(grads, "gradients")
+    squares = _unwrap(noisy_squared_grads, "squared gradients")[0]
+    if squares is not None and (noise_stddev is not None or (is_noised and not is_pair)):
+        raise ConfigurationError(
+            "A step takes σ (a NoisedPytree or noise_stddev=) or a second stream "
+            "(noisy_squared_grads=), not both: each would remove the noise's bias."
+        )
+    if sigma is not None and noise_stddev is not None:
+        raise ConfigurationError("The gradients carry their σ already. Drop noise_stddev=.")
+    if is_pair:
+        return Streams(grads, squares, None)
+    return Streams(grads, squares, noise_stddev if sigma is None else sigma)
+
+
+def _checked(sigma: Any, label: str) -> Number:
+    if isinstance(sigma, Tensor) and sigma.numel() == 1:
+        if not sigma.is_cpu:
+            return sigma.reshape(())
+        number = _checked(float(sigma.detach()), label)
+        return sigma.reshape(()) if sigma.requires_grad else number
+    if isinstance(sigma, bool) or not isinstance(sigma, numbers.Real):
+        raise ConfigurationError(
+            f"{label} must be a number, a 0-d tensor or a PerGroup; got {type(sigma).__name__}."
+        )
+    if not 0 <= float(sigma) < math.inf:
+        raise ConfigurationError(f"{label} must be finite and at least 0; got {sigma}.")
+    return float(sigma)
+
+
+def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> list[Number]:
+    """Each leaf's σ."""
+    if not hasattr(sigma, "for_path"):
+        return [0.0 if sigma is None else _checked(sigma, "noise_stddev")] * len(paths)
+    result: list[Number] = []
+    for path, grad in zip(paths, grads, strict=True):
+        try:
+            value = 0.0 if grad is None else sigma.for_path(path)
+        except LookupError as error:
+            raise ConfigurationError(f"noise_stddev has no group for the leaf {path}.") from error
+        result.append(_checked(value, f"noise_stddev of the leaf {path}"))
+    return result
+
+
+def warn_if_sigma_is_missing(plan: Plan, streams: Streams) -> None:
+    """Say, at a first step, that a correction has nothing to subtract."""
+    if streams.sigma is None and any(("sigma", None) in p.numbers.sources for p in plan.programs):
+        warnings.warn(
+            "noise_bias_correction is on, but the gradients came with no σ, so it is taken as 0. "
+            "Pass a NoisedPytree or noise_stddev=; under Opacus, call oc.attach_opacus.",
+            stacklevel=3,
+        )

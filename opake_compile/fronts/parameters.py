@@ -1,0 +1,104 @@
+"""Finding the parameters in whatever `oc.compile` is given, and matching gradients to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.fronts.trees import Path, Tree, mismatch, names_of
+
+
+def _identity(tensor: Any) -> Any:
+    """Equal for tied tensors, also where `detach` has made two objects of them."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not is_plain or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor]]:
+    """What `torch.optim.Optimizer` wants, and the parameters by name. Tied ones have several."""
+    if isinstance(model, torch.nn.Module):
+        named: Iterable[tuple[str, Any]] = model.named_parameters(remove_duplicate=False)
+    else:
+        if isinstance(model, (set, frozenset)):
+            raise InputTypeError("The parameters need an order, which a set lacks. Pass a list.")
+        if isinstance(model, Iterable) and not isinstance(model, (Tensor, Mapping, tuple, str)):
+            model = list(model)
+        is_sequence = isinstance(model, (list, tuple))
+        if is_sequence and all(isinstance(item, dict) and "params" in item for item in model):
+            return list(model), {}
+        if is_sequence and all(type(x) is tuple and x and isinstance(x[0], str) for x in model):
+            named = model
+        else:
+            tree = Tree(model)
+            named = zip(tree.names, tree.flatten(model, "parameters"), strict=True)
+    first: dict[Any, Tensor] = {}
+    by_name = {}
+    for name, tensor in named:
+        if isinstance(tensor, Tensor):
+            by_name[name] = first.setdefault(_identity(tensor), tensor)
+        elif tensor is not None:
+            raise InputTypeError(
+                f"The parameter {name!r} must be a tensor; got {type(tensor).__name__}. Pass a "
+                "module, parameters, parameter groups or a pytree of tensors."
+            )
+    return list(first.values()), by_name
+
+
+class Matcher:
+    """Puts the leaves of a pytree in the order of an optimizer's parameters."""
+
+    def __init__(
+        self, params: Sequence[Tensor], names: Sequence[str], aliases: Mapping[str, Tensor]
+    ) -> None:
+        self._params, self._names = params, names
+        place = {id(param): at for at, param in enumerate(params)}
+        self._place = {name: place[id(p)] for name, p in aliases.items() if id(p) in place}
+        self._place.update((name, at) for at, name in enumerate(names))
+        self._last: tuple[Any, list[int | None], list[Path]] = (None, [], [])
+
+    def match(self, tree: Any, what: str) -> tuple[list[Any], list[Path]]:
+        """For each parameter, its leaf of the tree and that leaf's path."""
+        leaves, spec = optree.tree_flatten(tree, none_is_leaf=True)
+        if spec != self._last[0]:
+            self._last = (spec, *self._places(spec.paths(), leaves, what))
+        _, places, paths = self._last
+        result: list[Any] = [None] * len(self._params)
+        for at, leaf in zip(places, leaves, strict=True):
+            if at is None or leaf is None:
+                continue
+            if result[at] is not None and result[at] is not leaf and not result[at].equal(leaf):
+                raise ConfigurationError(
+                    f"{self._names[at]!r} is tied, and its names have different {what}. Give one "
+                    "gradient for it, the sum of its uses, and None under its other names."
+                )
+            result[at] = leaf
+        return result, paths
+
+    def _places(
+        self, paths: list[Path], leaves: list[Any], what: str
+    ) -> tuple[list[int | None], list[Path]]:
+        names, everything = names_of(paths), range(len(self._params))
+        places = [self._place.get(name) for name in names]
+        trained = [at for at in everything if self._params[at].requires_grad] or list(everything)
+        if None in places and paths == [(at,) for at in range(len(paths))]:
+            for order in (everything, trained):  # a flat sequence, as torch.autograd.grad gives
+                if len(order) == len(paths):
+                    places = list(order)
+        given = set(places)
+        missing = [self._names[at] for at in trained if at not in given]
+        extra = [
+            name
+            for name, at, leaf in zip(names, places, leaves, strict=True)
+            if at is None and leaf is not None
+        ]
+        if missing or extra:
+            raise mismatch(what, missing, extra)
+        by_place = dict(zip(places, paths, strict=True))
+        return places, [by_place.get(at, ()) for at in everything]

@@ -1,0 +1,102 @@
+"""The state of a functional optimizer."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, fields
+from typing import Any
+
+import optree
+from torch import Tensor
+
+from opake_compile import _torch
+from opake_compile.fronts.trees import Tree
+from opake_compile.runtime.memory import Memory
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What `init` and `update` give. `state.mu` is the pytree of the rule's state "mu".
+
+    Attributes:
+        rule: The name of the rule.
+        step: The number of updates so far.
+        steps: A pytree of each leaf's own count, which lags where it had no gradient.
+        slots: A pytree for each name of state, with `None` where a leaf has none.
+        shapes: The shape of each parameter at `init`, by name.
+        inner: The states of bases from other libraries.
+    """
+
+    rule: str
+    step: int
+    steps: Any
+    slots: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]
+    inner: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        slots = vars(self).get("slots", {})
+        if name not in slots:
+            raise AttributeError(f"The state has no {name!r}; it has {sorted(slots)}.")
+        return slots[name]
+
+    def __reduce__(self) -> Any:
+        # Pickling a view would pickle its whole buffer, once for each leaf in it.
+        tensors, rest = _flatten(self)
+        own = _unflatten(
+            [t.detach().clone().requires_grad_(t.requires_grad) for t in tensors], rest
+        )
+        return State, tuple(getattr(own, field.name) for field in fields(own))
+
+    @functools.cached_property
+    def _tree(self) -> Tree:
+        return Tree(self.steps)
+
+
+def tree_of(state: State) -> Tree:
+    """The structure of the parameters."""
+    return state._tree
+
+
+def memory_of(state: State) -> Memory:
+    """The state as columns, which the caller may edit."""
+    trees = {"step": state.steps, **state.slots}
+    columns = {
+        name: state._tree.flatten(tree, f"leaves of {name!r}") for name, tree in trees.items()
+    }
+    return Memory(columns, dict(vars(state).get("_homes", {})))
+
+
+def state_of(
+    rule: str, step: int, tree: Tree, memory: Memory, shapes: Any, inner: dict[str, Any]
+) -> State:
+    """A state that remembers where its tensors lie side by side."""
+    trees = {name: tree.unflatten(column) for name, column in memory.columns.items()}
+    state = State(rule, step, trees.pop("step"), trees, shapes, inner)
+    vars(state).update(_tree=tree, _homes=memory.homes)
+    return state
+
+
+def _flatten(state: State) -> tuple[list[Any], Any]:
+    """Only tensors are children, so that `vmap` and `tree_map` leave the counts alone."""
+    leaves, spec = optree.tree_flatten((state.steps, state.slots, state.inner), none_is_leaf=True)
+    others = tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    rest = (state.rule, state.step, tuple(state.shapes.items()), spec, others)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rest
+
+
+def _unflatten(tensors: Any, rest: Any) -> State:
+    rule, step, shapes, spec, others = rest
+    children = iter(tensors)
+    steps, slots, inner = spec.unflatten([next(children) if x is ... else x for x in others])
+    return State(rule, step, steps, slots, dict(shapes), inner)
+
+
+_torch.register_pytree_node(State, _flatten, _unflatten)
+optree.register_pytree_node(
+    State,  # type: ignore[arg-type]
+    _flatten,  # type: ignore[arg-type]
+    lambda rest, tensors: _unflatten(tensors, rest),  # type: ignore[arg-type,return-value]
+    # TorchOpt's tree functions look in no other namespace.
+    namespace=vars(optree.registry)["__GLOBAL_NAMESPACE"],
+)

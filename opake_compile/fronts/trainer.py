@@ -1,0 +1,26 @@
+"""Having Hugging Face's `Trainer` save the weights that a schedule-free rule publishes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def trainer_callback() -> Any:
+    """A `TrainerCallback` that calls the optimizer's `eval()` before a save and at the end.
+
+    `Trainer` calls `eval()` before it evaluates and `train()` before each step, but saves whatever
+    the model holds.
+    """
+    from transformers import TrainerCallback
+
+    class PublishedWeights(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            if control.should_save or control.should_training_stop:
+                kwargs["optimizer"].eval()
+
+        on_epoch_end = on_step_end
+
+        def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            kwargs["optimizer"].eval()
+
+    return PublishedWeights()

@@ -1,0 +1,33 @@
+"""Adagrad."""
+
+from typing import Any
+
+import opake_compile as oc
+from opake_compile.optimizers._checks import not_negative, positive
+
+
+@oc.rule
+def adagrad(
+    g: Any,
+    p: Any,
+    state: Any,
+    lr: Any = 1e-2,
+    eps: float = 1e-10,
+    weight_decay: float = 0.0,
+    initial_accumulator_value: float = 0.0,
+    *,
+    decoupled_weight_decay: bool = True,
+) -> Any:
+    """Adagrad: `u = g / (√v + eps)`, with `v` the sum of `g²`.
+
+    DP training needs `noise_bias_correction=True`: without it the noise adds σ² to the sum at
+    every step, and the steps shrink to nothing.
+    """
+    not_negative(
+        lr=lr, weight_decay=weight_decay, initial_accumulator_value=initial_accumulator_value
+    )
+    positive(eps=eps)
+    g = g if decoupled_weight_decay else g + weight_decay * p
+    v = state.second_moment("v_acc", g, None, init=initial_accumulator_value)
+    u = oc.direction(g / (v.sqrt() + eps))
+    return -lr * (u + weight_decay * p if decoupled_weight_decay else u)

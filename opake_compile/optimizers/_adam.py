@@ -1,0 +1,26 @@
+"""Adam (arXiv:1412.6980)."""
+
+from typing import Any
+
+import opake_compile as oc
+from opake_compile.optimizers._checks import not_negative, positive, several_decays
+
+
+@oc.rule
+def adam(
+    g: Any,
+    p: Any,
+    state: Any,
+    lr: Any = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+) -> Any:
+    """Adam: `u = m̂ / (√v̂ + eps)`, with weight decay added to the gradient."""
+    not_negative(lr=lr, weight_decay=weight_decay)
+    positive(eps=eps)
+    several_decays(betas, 2)
+    g = g + weight_decay * p
+    m = state.ema("mu", g, betas[0], debias=True)
+    v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)
+    return -lr * oc.direction(m / (v.sqrt() + eps))

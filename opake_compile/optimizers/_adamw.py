@@ -1,0 +1,29 @@
+"""Adam with decoupled weight decay (arXiv:1711.05101)."""
+
+from typing import Any
+
+import opake_compile as oc
+from opake_compile.optimizers._checks import not_negative, positive, several_decays
+
+
+@oc.rule
+def adamw(
+    g: Any,
+    p: Any,
+    state: Any,
+    lr: Any = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.01,
+    *,
+    decoupled_weight_decay: bool = True,
+) -> Any:
+    """AdamW: `u = m̂ / (√v̂ + eps)`, with `m` and `v` moving averages of `g` and `g²`."""
+    not_negative(lr=lr, weight_decay=weight_decay)
+    positive(eps=eps)
+    several_decays(betas, 2)
+    g = g if decoupled_weight_decay else g + weight_decay * p
+    m = state.ema("mu", g, betas[0], debias=True)
+    v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)
+    u = oc.direction(m / (v.sqrt() + eps))
+    return -lr * (u + weight_decay * p if decoupled_weight_decay else u)

@@ -1,0 +1,33 @@
+"""Clip21-SGD2M (arXiv:2502.11682)."""
+
+from typing import Any
+
+import opake_compile as oc
+from opake_compile.optimizers._checks import not_negative, positive
+
+
+@oc.rule
+def clip21_sgd2m(
+    g: Any,
+    p: Any,
+    state: Any,
+    lr: Any,
+    beta1: float,
+    beta2: float,
+    tau: float,
+    noise_stddev: float = 0.0,
+) -> Any:
+    """Local DP with error feedback: each worker sends a clipped, noised correction to `G`.
+
+    `beta1` and `beta2` weigh the new value. A worker's `v` and `g` are not private.
+    """
+    not_negative(lr=lr, noise_stddev=noise_stddev)
+    positive(tau=tau)
+    for name, beta in (("beta1", beta1), ("beta2", beta2)):
+        oc.require((beta > 0) & (beta <= 1), f"{name} must lie in (0, 1]; got {beta}.")
+    gap = state.ema("v", g, 1 - beta1) - state.read("g")
+    d = gap * (tau / oc.global_norm(gap).clamp_min(tau))
+    state.write("g", state.read("g") + beta2 * d)
+    shared = state.read("G") + beta2 * oc.worker_mean(d + oc.gaussian(d, noise_stddev))
+    state.write("G", shared)
+    return -lr * shared

@@ -1,0 +1,34 @@
+"""Checkpoints as flat dicts of tensors and primitives, for `torch.load(weights_only=True)`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from opake_compile.checkpoints import flat, optimizer
+from opake_compile.errors import InputTypeError
+from opake_compile.fronts.in_place import CompiledOptimizer
+
+__all__ = ["from_state_dict", "state_dict"]
+
+
+def state_dict(state: Any) -> dict[str, Any]:
+    """A `{path: value}` copy of a state, of a chain's states, or of a compiled optimizer's."""
+    return flat.save(optimizer.as_state(state) if isinstance(state, CompiledOptimizer) else state)
+
+
+def from_state_dict(
+    template: Any, saved: Mapping[str, Any], *, rename: flat.Rename = None, strict: bool = True
+) -> Any:
+    """A new state like `template`, with the values of a checkpoint of ours or of Opake's.
+
+    Neither argument is changed or shared. A path that `saved` lacks keeps the template's value.
+
+    Args:
+        template: What `init` gave.
+        rename: A dict or a function, from a saved parameter's name to its new one.
+        strict: If false, allow another rule's checkpoint, and paths that match nothing.
+    """
+    if isinstance(template, CompiledOptimizer):
+        raise InputTypeError("A compiled optimizer loads through its own load_state_dict(saved).")
+    return flat.load(template, saved, rename, strict)
