@@ -1,0 +1,42 @@
+"""Run benchmark suites: `python -m bench [suite ...]`."""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import multiprocessing
+from pathlib import Path
+
+import torch
+
+from bench.harness import Job
+from bench.suites import RULES, SUITES
+from opake_compile.cli.models import MODELS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--models", nargs="+", choices=MODELS)
+    parser.add_argument("--peers", nargs="*", choices=["opake", "compile", "heavyball"], default=["opake"])
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=[], help="for the rules suite")
+    parser.add_argument("--seconds", type=float, default=6.0, help="least time for each table")
+    parser.add_argument("--out", type=Path, help="append the figures here, as JSON lines")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    print(f"torch {torch.__version__} on {args.device}, {torch.get_num_threads()} threads")
+    print("median [quartiles], and ratio to the first row")
+    for suite in args.suites or SUITES:
+        run, models = SUITES[suite]
+        for model in args.models or models:
+            print(f"\n{suite} on {model}", flush=True)
+            job = Job(suite, model, args.device, args.peers, args.rules, args.seconds, args.out)
+            spawn = multiprocessing.get_context("spawn")
+            with concurrent.futures.ProcessPoolExecutor(1, spawn) as process:
+                process.submit(run, job).result()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""What is measured. Each suite takes a `Job`."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import opake.optimizers
+import torch
+
+import opake_compile as oc
+from bench import cold, sharded
+from bench.contenders import CORRECTED, FUSED, foreach_clip21, functional, fused, in_place, peer
+from bench.harness import SIGMA, Job, must_move, state_bytes
+from opake_compile.runtime.noise import fill
+
+RULES: dict[str, Callable[[Any], Any]] = {
+    "sgd": lambda library: library.sgd(1e-3, momentum=0.9),
+    "lion": lambda library: library.lion(),
+    **{
+        name: lambda library, name=name: getattr(library, name)(1e-3, **CORRECTED)  # type: ignore[misc]
+        for name in "adam adamw radam adadelta ademamix rmsprop adagrad adafactor".split()  # noqa: SIM905
+    },
+    "schedule_free": lambda library: library.schedule_free(library.adamw(**CORRECTED)),
+}
+
+
+def _memory(job: Job, name: str, opt: Any, params: Any) -> None:
+    """The peak of a new optimizer's first steps. Its kernels exist, so no compiler runs."""
+    step, optimizer = in_place(opt, params)
+    extra = (job.peak_growth(lambda: (step(), step())) - state_bytes(optimizer)) / 2**20
+    job.report(f"{name}: peak memory", f"{extra:9.1f} MB beyond the state", mb=extra)
+
+
+def adamw(job: Job) -> None:
+    """Corrected AdamW in place, with and without the RMS clip and a scheduler."""
+    params = job.parameters()
+    yardstick, opt = fused(params), oc.optimizers.adamw(**CORRECTED)
+    optimizer = oc.compile(opt, params)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=10**6)
+    steps = {
+        FUSED: yardstick.step,
+        "ours": in_place(opt, params)[0],
+        "ours, update_rms_clip": in_place(oc.optimizers.adamw(**CORRECTED, update_rms_clip=1.0), params)[0],
+        "ours, under OneCycleLR": lambda: (optimizer.step(noise_stddev=SIGMA), scheduler.step()),
+        **{name: peer(name, params) for name in job.peers},
+    }
+    moved = dict.fromkeys(steps, must_move(params, yardstick))
+    if job.device.type == "cuda":
+        source = torch.empty(1 << 28, device=job.device)
+        steps["copy"], moved["copy"] = functools.partial(source.clone().copy_, source), 2 * source.nbytes
+    job.race(steps, moved)
+    _memory(job, "ours", opt, params)
+
+
+def pure(job: Job) -> None:
+    """A pure `update` and `apply_updates`, beside the same two calls of Opake's."""
+    params = job.parameters()
+    ours = functional(oc.optimizers.adamw(**CORRECTED), params)
+    job.race({"ours": ours, "opake": peer("opake", params), FUSED: fused(params).step})
+
+
+def rules(job: Job) -> None:
+    """Every rule in place, beside fused AdamW and Opake's rule."""
+    params = job.parameters()
+    yardstick = fused(params)
+    for name in job.rules or RULES:
+        step, optimizer = in_place(RULES[name](oc.optimizers), params)
+        first = job.timed(step)
+        moved = {FUSED: must_move(params, yardstick), name: must_move(params, optimizer)}
+        steps = {FUSED: yardstick.step, name: step}
+        if "opake" in job.peers:
+            steps[f"opake {name}"] = functional(RULES[name](opake.optimizers), params)
+        times = job.race(steps, moved)
+        per_byte = times[name] / moved[name] / (times[FUSED] / moved[FUSED])
+        gain = times.get(f"opake {name}", float("nan")) / times[name]
+        text = f"×{per_byte:.2f} per byte, {gain:.1f} times Opake's speed, first step {first:.1f} s"
+        job.report(f"{name}: summary", text, per_byte=per_byte, gain=gain, first=first)
+        del steps, step, optimizer
+        if name == "adafactor":
+            _memory(job, name, RULES[name](oc.optimizers), params)
+
+
+def noise(job: Job) -> None:
+    """`oc.gaussian`'s generator beside `normal_`, and Clip21-SGD2M beside a hand-written one."""
+    params = job.parameters()
+    tensors = [torch.zeros_like(param) for param in params.values()]
+    job.race(
+        {
+            "Tensor.normal_": lambda: [tensor.normal_() for tensor in tensors],
+            "oc.gaussian": lambda: [fill(tensor, secrets.token_bytes(32)) for tensor in tensors],
+        }
+    )
+    ours = oc.compile(oc.optimizers.clip21_sgd2m(1e-3, 0.5, 0.5, 1.0, 0.01), params)
+    job.race({"clip21_sgd2m": ours.step, "foreach": foreach_clip21(params, 1e-3, 0.5, 1.0, 0.01)})
+
+
+def rounding(job: Job) -> None:
+    """AdamW on bfloat16 parameters."""
+    params = job.parameters(torch.bfloat16)
+
+    def step(**options: Any) -> Any:
+        return in_place(oc.optimizers.adamw(**CORRECTED, **options), params)[0]
+
+    job.race({f"float32 {FUSED}": fused(job.parameters()).step, "bf16, float32 state": step()})
+    job.race(
+        {
+            "all bf16, to nearest": step(state_dtype=torch.bfloat16, stochastic_rounding=False),
+            "all bf16, stochastic": step(state_dtype=torch.bfloat16),
+        }
+    )
+
+
+_ALL = ("gpt2", "resnet50", "lora")
+SUITES: dict[str, tuple[Callable[[Job], None], tuple[str, ...]]] = {
+    "adamw": (adamw, _ALL),
+    "functional": (pure, _ALL),
+    "rules": (rules, _ALL),
+    "noise": (noise, ("gpt2",)),
+    "rounding": (rounding, ("gpt2",)),
+    "sharded": (sharded.run, ("gpt2",)),
+    "compile": (cold.run, ("lora",)),
+}
+"""Each suite, with the models that it runs on by default."""
