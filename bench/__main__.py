@@ -19,7 +19,9 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS)
-    parser.add_argument("--peers", nargs="*", choices=["opake", "compile", "heavyball"], default=["opake"])
+    parser.add_argument(
+        "--peers", nargs="*", choices=["opake", "compile", "heavyball"], default=["opake"]
+    )
     parser.add_argument("--rules", nargs="+", choices=RULES, default=[], help="for the rules suite")
     parser.add_argument("--seconds", type=float, default=6.0, help="least time for each table")
     parser.add_argument("--out", type=Path, help="append the figures here, as JSON lines")

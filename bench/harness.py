@@ -36,7 +36,9 @@ class Job:
         params = {}
         for name, shape in MODELS[self.model]().items():
             params[name] = param = torch.empty(shape, dtype=dtype, device=self.device)
-            param.uniform_(-0.03, 0.03).grad = torch.empty_like(param).uniform_(-SIGMA, SIGMA).mul_(1.8)
+            param.uniform_(-0.03, 0.03).grad = (
+                torch.empty_like(param).uniform_(-SIGMA, SIGMA).mul_(1.8)
+            )
         return params
 
     def report(self, name: str, text: str, **figures: Any) -> None:

@@ -32,7 +32,9 @@ def _rank(rank: int, job: Job, store: str) -> None:
     mesh = init_device_mesh(job.device.type, (_RANKS,))
     shards, parts = {}, {}
     for name, param in job.parameters().items():
-        shard, grad = (distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for t in (param, param.grad))
+        shard, grad = (
+            distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for t in (param, param.grad)
+        )
         shards[name], parts[name] = shard, shard.to_local().clone()
         shard.grad, parts[name].grad = grad, grad.to_local().clone()
     opt = oc.optimizers.adamw(**CORRECTED)

@@ -43,14 +43,19 @@ def adamw(job: Job) -> None:
     steps = {
         FUSED: yardstick.step,
         "ours": in_place(opt, params)[0],
-        "ours, update_rms_clip": in_place(oc.optimizers.adamw(**CORRECTED, update_rms_clip=1.0), params)[0],
+        "ours, update_rms_clip": in_place(
+            oc.optimizers.adamw(**CORRECTED, update_rms_clip=1.0), params
+        )[0],
         "ours, under OneCycleLR": lambda: (optimizer.step(noise_stddev=SIGMA), scheduler.step()),
         **{name: peer(name, params) for name in job.peers},
     }
     moved = dict.fromkeys(steps, must_move(params, yardstick))
     if job.device.type == "cuda":
         source = torch.empty(1 << 28, device=job.device)
-        steps["copy"], moved["copy"] = functools.partial(source.clone().copy_, source), 2 * source.nbytes
+        steps["copy"], moved["copy"] = (
+            functools.partial(source.clone().copy_, source),
+            2 * source.nbytes,
+        )
     job.race(steps, moved)
     _memory(job, "ours", opt, params)
 

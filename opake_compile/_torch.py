@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -31,6 +32,14 @@ def in_vmap() -> bool:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether a tensor is of a subclass that runs its own operations, and may have no memory."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in C++, that as many tensors have these types, sizes, strides, dtypes and devices."""
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check
 
 
 class _RandomnessMode(TorchDispatchMode):
@@ -77,11 +86,13 @@ class Lowered(NamedTuple):
     Attributes:
         call: Takes one list, of the dynamic sizes and then the tensors, and empties it.
         accepts: Whether the code is right for these dynamic sizes.
+        by_address: It hands its operands to generated kernels alone, which ignore their shapes.
     """
 
     call: Callable[[list[Any]], Sequence[Tensor]]
     source: str
     accepts: Callable[[Sequence[int]], bool]
+    by_address: bool
 
 
 class SizesDoNotFit(Exception):
@@ -89,6 +100,7 @@ class SizesDoNotFit(Exception):
 
 
 _NEVER = 1 << 20
+_SUM_BLOCK = 4096
 _SETTINGS: dict[str, Any] = {
     # The runtime has checked every operand, and these cost more than a small kernel.
     "size_asserts": False,
@@ -111,7 +123,7 @@ _SIDE_BY_SIDE = {"combo_kernels": True, "combo_kernels_autotune": 0}
 
 def _materialize_broadcasts(module: torch.fx.GraphModule) -> None:
     """Compute a small value once, where Inductor would redo it for each element that it meets."""
-    from torch._inductor import inductor_prims
+    from torch._inductor import test_operators  # noqa: F401 (defines `realize`)
 
     def dims(node: torch.fx.Node) -> int:
         return sum(not isinstance(n, int) or n != 1 for n in node.meta["val"].shape)
@@ -127,11 +139,10 @@ def _materialize_broadcasts(module: torch.fx.GraphModule) -> None:
             value = arg.meta.get("val")
             if not is_elementwise(arg) or arg in stored or dims(arg) >= dims(node):
                 continue
-            if isinstance(value, Tensor) and value.is_floating_point() and value.is_contiguous():
+            if isinstance(value, Tensor) and value.is_floating_point():
                 with module.graph.inserting_after(arg):
-                    stride = [n if isinstance(n, int) else n.node.hint for n in value.stride()]
                     copy = module.graph.call_function(
-                        inductor_prims.force_stride_order, (arg, stride)
+                        torch.ops._inductor_test.realize.default, (arg,)
                     )
                 copy.meta["val"] = value
                 arg.replace_all_uses_with(copy, delete_user_cb=lambda user: user is not copy)  # noqa: B023
@@ -231,13 +242,21 @@ def lower(
             call, text = compiled.current_callable, compiled.source_code
         except _SourceOnly as stopped:
             call, text = _not_built, stopped.args[0]
-    guards = [guard.expr for guard in shapes.guards]
+    # Inductor guards its choice to sum in blocks, but that code is right for short sums too.
+    guards = [g.expr for g in shapes.guards if not str(g.expr).endswith(f" > {_SUM_BLOCK}")]
 
     def accepts(actual: Sequence[int]) -> bool:
         values = list(zip(symbols, actual, strict=True))
         return all(bool(guard.subs(values)) for guard in guards)
 
-    return Lowered(call, text, accepts)
+    return Lowered(
+        call,
+        text,
+        accepts,
+        not re.search(
+            r"= torch\.ops\.|extern_kernels\.|\n +aten\.", text[text.index("def call(") :]
+        ),
+    )
 
 
 def _detach_from_mutations(module: torch.fx.GraphModule) -> None:

@@ -10,7 +10,12 @@ Shapes = dict[str, tuple[int, ...]]
 def gpt2(width: int = 768, layers: int = 12) -> Shapes:
     """GPT-2 small: 148 tensors, 124M elements."""
     shapes: Shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
-    linears = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    linears = {
+        "attn.c_attn": (1, 3),
+        "attn.c_proj": (1, 1),
+        "mlp.c_fc": (1, 4),
+        "mlp.c_proj": (4, 1),
+    }
     for layer in range(layers):
         for name, (rows, columns) in linears.items():
             shapes[f"h.{layer}.{name}.weight"] = (rows * width, columns * width)
@@ -43,7 +48,15 @@ def resnet50() -> Shapes:
 
 def lora() -> Shapes:
     """Rank 8 on the 7 projections of 30 layers of width 576: 420 tensors, 2.4M elements."""
-    projections = {"q": (576, 576), "k": (576, 192), "v": (576, 192), "o": (576, 576), "gate": (576, 1536), "up": (576, 1536), "down": (1536, 576)}
+    projections = {
+        "q": (576, 576),
+        "k": (576, 192),
+        "v": (576, 192),
+        "o": (576, 576),
+        "gate": (576, 1536),
+        "up": (576, 1536),
+        "down": (1536, 576),
+    }
     return {
         f"layers.{layer}.{name}_proj.lora_{factor}": shape
         for layer in range(30)

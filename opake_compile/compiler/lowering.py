@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -32,9 +33,11 @@ class Bound(NamedTuple):
 
     lowered: Lowered
     sizes: list[int]
+    fold: Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return self.lowered.call([*self.sizes, *tensors])
+        lowered, sizes, fold = self
+        return lowered.call([*sizes, *(tensors if lowered.by_address else fold(tensors))])
 
 
 @functools.cache
@@ -51,7 +54,10 @@ def can_compile(device_type: str) -> bool:
 
 
 class Function:
-    """A function of contiguous tensors, and the code that was compiled for it so far."""
+    """A function of contiguous tensors, and the code that was compiled for it so far.
+
+    An operand whose last dimension is `LENGTH` may come in any shape that has that many elements.
+    """
 
     def __init__(
         self,
@@ -85,13 +91,26 @@ class Function:
             self._multiples[copies] = Function(f"{self.name} ×{copies}", body, dims, copies)
         return self._multiples[copies]
 
+    def _fold(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        def fold(names: Dims, tensor: Tensor) -> Tensor:
+            if not names or not (names[-1] or "").startswith(LENGTH):
+                return tensor
+            lead = len(names) - 1
+            return tensor.view(*tensor.shape[:lead], math.prod(tensor.shape[lead:]))
+
+        return list(map(fold, self.dims, tensors))
+
+    def uncompiled(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Run the function with torch's own kernels."""
+        return self.body(*self._fold(tensors))
+
     def bind(self, tensors: Sequence[Tensor], device: Any, source_only: bool = False) -> Bound:
         """The code for operands like these on a device, compiled now if there is none yet."""
         key = (device, source_only, *[(t.shape, t.dtype) for t in tensors])
         bound = self._bound.get(key)
         if bound is None:
             with _LOCK:
-                bound = self._bound[key] = self._bind(tensors, device, source_only)
+                bound = self._bound[key] = self._bind(self._fold(tensors), device, source_only)
         return bound
 
     def _bind(self, tensors: Sequence[Tensor], device: Any, source_only: bool) -> Bound:
@@ -116,12 +135,12 @@ class Function:
         lowered = self._variant(dynamic, hints, source_only)
         # Inductor takes a dynamic size to be at least 2, but a length or a batch only bounds loops.
         if lowered is not None and lowered.accepts([max(size, 2) for size in sizes.values()]):
-            return Bound(lowered, list(sizes.values()))
+            return Bound(lowered, list(sizes.values()), self._fold)
         # The sizes are tied to each other, as by a reshape, or too large for 32-bit indices.
         exact = tuple(Operand(tuple(t.shape), t.dtype, device) for t in tensors)
         lowered = self._variant(exact, {}, source_only)
         assert lowered is not None
-        return Bound(lowered, [])
+        return Bound(lowered, [], self._fold)
 
     def _variant(
         self, operands: tuple[Operand, ...], hints: dict[str, int], source_only: bool

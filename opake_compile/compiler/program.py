@@ -85,6 +85,7 @@ class Program:
         self.results = [*(writes[name] for name in self.tensor_writes), graph.update]
         self.stages = cut(graph, self.results)
         self.sources = {source_of(node) for stage in self.stages for node in stage.inputs}
+        self.draws = any(role == "noise" for role, _ in self.sources)
         self.reads_sizes = any(
             role == "size" for role, _ in self.numbers.sources | self._guards.sources
         )

@@ -1,4 +1,4 @@
-"""Sets of leaves that one kernel call steps, and how their tensors map to its operands."""
+"""Sets of leaves that step together, and how their tensors map to a kernel's operands."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,34 +15,26 @@ from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode, Packing, make_kernel
 from opake_compile.compiler.program import Program
 from opake_compile.graph.form import Form, Shape
+from opake_compile.runtime.allocation import Pool
 from opake_compile.runtime.leaves import Leaf
 
-_HUGE_PAGES_FROM = 4 << 20
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialized memory.
-
-    A large CPU tensor comes from NumPy, which asks for huge pages. Touching fresh small pages
-    costs several times a whole step: see the `functional` suite of the benchmark.
-    """
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGES_FROM:
-        return torch.empty(shape, dtype=dtype, device=device)
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    storage = torch.from_numpy(raw[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape))
+Pieces = list[Tensor]
+"""One value for a whole bucket: a contiguous tensor for each call of its kernel."""
 
 
 class Bucket:
-    """One large leaf, used where it lies, or small leaves that are copied into one buffer.
+    """Leaves that share a program, a group, a device and a layout. Each is used where it lies.
+
+    The work in Python is done once for the bucket, so a leaf costs little more than its call.
 
     Attributes:
         indices: The places of its leaves in the model.
         pick: Takes a list with an entry for each leaf of the model, and gives those of its own.
         device: Where its tensors are, which in a dry run is not the leaves' device.
+        calls: A cache of the compiled code for its operands.
     """
+
+    packed = False
 
     def __init__(
         self,
@@ -53,13 +44,11 @@ class Bucket:
         mode: Mode,
         workers: int | None,
         device: torch.device,
-        packed: bool,
     ) -> None:
         self.indices, self.leaves, self.program, self.device = indices, leaves, program, device
-        self.leaf, self.packed, self.workers = leaves[0], packed, workers
-        self.packing = (
-            Packing.FLAT if program.flat else Packing.STACKED if packed else Packing.WHOLE
-        )
+        self.leaf, self.workers = leaves[0], workers
+        shaped = Packing.STACKED if self.packed else Packing.WHOLE
+        self.packing = Packing.FLAT if program.flat else shaped
         self.kernels = [
             make_kernel(program, stage, self.packing, mode, workers is not None)
             for stage in program.stages
@@ -69,62 +58,99 @@ class Bucket:
             operator.itemgetter(*indices) if len(indices) > 1 else operator.itemgetter(single)
         )
         self.elements = [0, *itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)]
-        self._offsets = [0, *itertools.accumulate(math.prod(leaf.local_shape) for leaf in leaves)]
-        self._order = self.leaf.order if program.flat and not packed else None
-        self._scratch: dict[Any, tuple[Tensor, list[Tensor]]] = {}
-        self._templates: list[Tensor] = []
+        self.calls: dict[Any, Any] = {}
+        self._order = self.leaf.order if program.flat and not self.packed else None
+        self._pool = Pool(len(program.results) if mode != Mode.IN_PLACE else 0)
+        self._templates: dict[Form, Pieces] = {}
+        self._scratch: dict[Any, tuple[Pieces, list[Tensor]]] = {}
 
     def lead(self, kind: Form) -> Shape:
         """The axis of workers, if values of this form have one."""
         return (self.workers,) if kind.per_worker and self.workers is not None else ()
 
-    def shape(self, kind: Form) -> Shape:
-        """The shape of the operand that holds a value of this form for all the leaves."""
+    def templates(self, kind: Form) -> Pieces:
+        """Meta tensors in the shapes of the pieces of a value of this form."""
+        if kind not in self._templates:
+            shapes = [(*self.lead(kind), *shape) for shape in self._shapes(kind)]
+            self._templates[kind] = [torch.empty(shape, device="meta") for shape in shapes]
+        return self._templates[kind]
+
+    def _shapes(self, kind: Form) -> list[Shape]:
+        shapes = [kind.shape_for(leaf.local_shape) for leaf in self.leaves]
+        return [tuple(s[a] for a in self._order) for s in shapes] if self._order else shapes
+
+    def new(self, kind: Form, dtype: torch.dtype) -> Pieces:
+        """An uninitialized value. On a CPU its pieces share one allocation, for the huge pages."""
+        templates = self.templates(kind)
+        sizes = list(map(Tensor.numel, templates))
+        if self.device.type != "cpu" or len(sizes) == 1 or not all(sizes):
+            return [
+                self._pool.allocate(template.shape, dtype, self.device) for template in templates
+            ]
+        return list(
+            _torch.unflatten(self._pool.allocate([sum(sizes)], dtype, self.device), templates)
+        )
+
+    def section(self, pieces: Pieces, kind: Form, start: int, stop: int) -> Pieces:
+        """The part of a value that holds some consecutive leaves. It may not be contiguous."""
+        return pieces[start:stop]
+
+    def split(self, pieces: Pieces, kind: Form) -> list[Tensor]:
+        """A view of a value for each leaf, in the leaf's own shape."""
+        if self._order is None:
+            return pieces
+        lead = len(self.lead(kind))
+        axes = [lead + axis for axis in self._order]
+        return [piece.movedim(sorted(axes), axes) for piece in pieces]
+
+    def join(self, tensors: Sequence[Tensor], kind: Form) -> Pieces:
+        """The inverse of `split`. A piece is a copy if its tensor's layout allows no view."""
+        if self._order is not None:
+            lead = len(self.lead(kind))
+            axes = [*range(lead), *(lead + axis for axis in self._order)]
+            tensors = [tensor.permute(axes) for tensor in tensors]
+        return list(map(Tensor.contiguous, tensors))
+
+    def scratch(self, role: Any, kind: Form, dtype: torch.dtype) -> tuple[Pieces, list[Tensor]]:
+        """A value that is kept from step to step for packing, and its views."""
+        if (role, dtype) not in self._scratch:
+            pieces = self.new(kind, dtype)
+            self._scratch[role, dtype] = pieces, self.split(pieces, kind)
+        return self._scratch[role, dtype]
+
+
+class PackedBucket(Bucket):
+    """Small leaves that are copied into one piece: end to end, or stacked if shape matters."""
+
+    packed = True
+
+    def __init__(self, indices: list[int], leaves: list[Leaf], *rest: Any) -> None:
+        super().__init__(indices, leaves, *rest)
+        self._parts = [torch.empty(leaf.local_shape, device="meta") for leaf in leaves]
+        self._offsets = [0, *itertools.accumulate(map(Tensor.numel, self._parts))]
+
+    def _shapes(self, kind: Form) -> list[Shape]:
         if self.packing == Packing.FLAT:
-            return (*self.lead(kind), self._offsets[-1])
-        batch = (len(self.leaves),) if self.packed else ()
-        return (*self.lead(kind), *batch, *kind.shape_for(self.leaf.local_shape))
+            return [(self._offsets[-1],)]
+        return [(len(self.leaves), *kind.shape_for(self.leaf.local_shape))]
 
-    def new(self, kind: Form, dtype: torch.dtype) -> Tensor:
-        """An uninitialized operand."""
-        return allocate(self.shape(kind), dtype, self.device)
-
-    def section(self, operand: Tensor, kind: Form, start: int, stop: int) -> Tensor:
-        """The part of an operand that holds some consecutive leaves."""
+    def section(self, pieces: Pieces, kind: Form, start: int, stop: int) -> Pieces:
         if stop - start == len(self.leaves):
-            return operand
+            return pieces
         if self.packing == Packing.FLAT:
             start, stop = self._offsets[start], self._offsets[stop]
-        return operand.narrow(len(self.lead(kind)), start, stop - start)
+        return [pieces[0].narrow(len(self.lead(kind)), start, stop - start)]
 
-    def split(self, operand: Tensor, kind: Form) -> list[Tensor]:
-        """A view of an operand for each leaf, in the leaf's own shape."""
+    def split(self, pieces: Pieces, kind: Form) -> list[Tensor]:
         lead = self.lead(kind)
-        if self.packing != Packing.FLAT:
-            return list(operand.unbind(len(lead))) if self.packed else [operand]
-        if self._order is not None:
-            laid_out = operand.view((*lead, *(self.leaf.local_shape[a] for a in self._order)))
-            axes = [len(lead) + axis for axis in self._order]
-            return [laid_out.movedim(list(range(len(lead), laid_out.ndim)), axes)]
-        if lead or not self.packed or not all(0 not in leaf.local_shape for leaf in self.leaves):
-            parts = operand.tensor_split(self._offsets[1:-1], -1)
-            return [p.view(lead + x.local_shape) for p, x in zip(parts, self.leaves, strict=True)]
-        if not self._templates:
-            self._templates = [torch.empty(x.local_shape, device="meta") for x in self.leaves]
-        return list(_torch.unflatten(operand, self._templates))
+        if self.packing == Packing.STACKED:
+            return list(pieces[0].unbind(len(lead)))
+        if not lead and all(map(Tensor.numel, self._parts)):
+            return list(_torch.unflatten(pieces[0], self._parts))
+        parts = pieces[0].tensor_split(self._offsets[1:-1], -1)
+        return [p.view(lead + x.local_shape) for p, x in zip(parts, self.leaves, strict=True)]
 
-    def view(self, tensor: Tensor, kind: Form) -> Tensor:
-        """The operand of a bucket of one leaf. It is a copy if the layout allows no view."""
-        if self.packing == Packing.WHOLE:
-            return tensor.contiguous()
-        lead = self.lead(kind)
-        if self._order is not None:
-            tensor = tensor.permute([*range(len(lead)), *(len(lead) + a for a in self._order)])
-        return tensor.contiguous().view(*lead, self._offsets[-1])
-
-    def scratch(self, role: Any, kind: Form, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-        """A buffer that is kept from step to step for packing, and its views."""
-        if (role, dtype) not in self._scratch:
-            operand = self.new(kind, dtype)
-            self._scratch[role, dtype] = operand, self.split(operand, kind)
-        return self._scratch[role, dtype]
+    def join(self, tensors: Sequence[Tensor], kind: Form) -> Pieces:
+        pieces = self.new(kind, tensors[0].dtype)
+        _torch.copy_all(self.split(pieces, kind), list(tensors))
+        return pieces

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from opake_compile.graph.form import Form
+from opake_compile.runtime.buckets import Pieces
 from opake_compile.runtime.machine import Machine
 from opake_compile.runtime.noise import derive_key
 from opake_compile.runtime.plan import Plan
@@ -30,7 +30,7 @@ def _shared_secret(plan: Plan, machine: Machine) -> str:
 
 
 def draw(
-    operand: Tensor,
+    pieces: Pieces,
     run: Run,
     kind: Form,
     number: int,
@@ -38,16 +38,16 @@ def draw(
     options: Options,
     machine: Machine,
 ) -> None:
-    """Fill a bucket's operand with noise for the leaves of a run."""
+    """Fill a bucket's one piece with noise for the leaves of a run."""
     bucket, group = run.bucket, options.process_group
     root: Any = None if options.key is None else int(options.key)
     if root is None and plan.leaves.sharded:
         root = [_shared_secret(plan, machine), plan.steps_taken]
     if root is None:
-        machine.draw(operand, secrets.token_bytes(32))
+        machine.draw(pieces[0], secrets.token_bytes(32))
         return
     first_worker = 0 if group is None else dist.get_rank(group)
-    for leaf, view in list(zip(bucket.leaves, bucket.split(operand, kind), strict=True))[
+    for leaf, view in list(zip(bucket.leaves, bucket.split(pieces, kind), strict=True))[
         run.start : run.stop
     ]:
         for worker, part in enumerate(view if bucket.lead(kind) else [view], start=first_worker):

@@ -47,20 +47,21 @@ class Exchanges:
         for launch in launches:
             run, sharding = launch.run, launch.run.bucket.leaf.sharding
             run.stage += 1
-            for node, value in zip(launch.kernel.stage.outputs, launch.results, strict=True):
+            for node, pieces in zip(launch.kernel.stage.outputs, launch.results, strict=True):
                 if node.target is marks.global_sum:
                     # Only the axes that are split are added up, so a replica counts once.
                     kind = form(node.all_input_nodes[0])
                     groups = sharding.groups(None if kind.full else kind.axes) if sharding else ()
                     parts = self._parts.setdefault(node.kwargs["name"], {})
-                    parts.setdefault((groups, value.device, value.dtype), []).append(value)
+                    parts.setdefault((groups, pieces[0].device, pieces[0].dtype), []).extend(pieces)
                     continue
-                run.values[node] = value = value.contiguous()
+                run.values[node] = pieces = list(map(Tensor.contiguous, pieces))
                 if node.target is marks.shard_sum and sharding:
-                    shard_sums.append((run, node, sharding.groups(node.kwargs["axes"])))
+                    groups = sharding.groups(node.kwargs["axes"])
+                    shard_sums += [(pieces, at, groups) for at in range(len(pieces))]
                 elif node.target is marks.worker_mean and self.workers is not None:
-                    self.machine.all_reduce(value, self.workers)
-                    value /= dist.get_world_size(self.workers)
+                    self.machine.all_reduce(pieces[0], self.workers)
+                    pieces[0] /= dist.get_world_size(self.workers)
 
         waiting = [run for run in runs if run.stage < len(run.bucket.kernels) - 1]
         unfinished = {
@@ -77,11 +78,11 @@ class Exchanges:
             for (groups, _, _), values in self._parts.pop(name).items()
         ]
         results = self.machine.add_up(
-            [(run.values[node], groups) for run, node, groups in shard_sums]
+            [(pieces[at], groups) for pieces, at, groups in shard_sums]
             + [(value, groups) for _, value, groups in sums]
         )
-        for (run, node, _), value in zip(shard_sums, results, strict=False):
-            run.values[node] = value
+        for (pieces, at, _), value in zip(shard_sums, results, strict=False):
+            pieces[at] = value
         for (name, _, _), value in zip(sums, results[len(shard_sums) :], strict=True):
             so_far = self.totals.get(name)
             self.totals[name] = value if so_far is None else so_far + value.to(so_far.device)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from opake_compile.compiler.kernels import Kernel, Packing
-from opake_compile.runtime.machine import Machine
+from opake_compile.runtime.buckets import Pieces
+from opake_compile.runtime.machine import Call, Machine
 from opake_compile.runtime.runs import Run
 
 GANGS = (8, 4, 2, 1)
-"""How many buckets share a launch on a GPU. Each of these sizes is compiled once."""
+"""How many leaves share a launch on a GPU. Each of these sizes is compiled once."""
+
+_dtype = operator.attrgetter("dtype")
 
 
 @dataclass(eq=False)
@@ -21,32 +26,33 @@ class Launch:
     """One stage of one run.
 
     Attributes:
+        dtypes: Those of the operands whose dtype the caller chooses.
         before: Work that fills an operand, put off so that the memory can be shared.
         after: Work that copies a written operand to where it belongs.
     """
 
     run: Run
     kernel: Kernel
-    operands: list[Tensor] = field(default_factory=list)
+    operands: list[Pieces] = field(default_factory=list)
+    dtypes: list[Any] = field(default_factory=list)
     before: list[Callable[[], Any]] = field(default_factory=list)
     after: list[Callable[[], Any]] = field(default_factory=list)
-    results: Sequence[Tensor] = ()
+    results: list[Pieces] = field(default_factory=list)
 
 
-def _gangs(launches: Sequence[Launch]) -> list[list[Launch]]:
-    gangs: list[list[Launch]] = []
-    alike: dict[Any, list[Launch]] = {}
-    for launch in launches:
-        bucket, operands = launch.run.bucket, launch.operands
-        if bucket.leaf.device.type == "cpu" or bucket.packing != Packing.FLAT or launch.before:
-            gangs.append([launch])
-            continue
-        length = max(operand.numel() for operand in operands[1:])
+def _gangs(launch: Launch, rows: Sequence[Sequence[Tensor]]) -> list[list[int]]:
+    """Which calls go together."""
+    bucket = launch.run.bucket
+    if bucket.leaf.device.type == "cpu" or bucket.packing != Packing.FLAT:
+        return [[at] for at in range(len(rows))]
+    gangs: list[list[int]] = []
+    alike: dict[Any, list[int]] = {}
+    for at, row in enumerate(rows):
+        length = max(operand.numel() for operand in row[1:])
         if length % 16 or not 0 < length < 2**31:  # these have kernels of their own
-            gangs.append([launch])
-            continue
-        key = (launch.kernel.function, bucket.leaf.device, *[t.dtype for t in operands])
-        alike.setdefault(key, []).append(launch)
+            gangs.append([at])
+        else:
+            alike.setdefault(tuple(map(_dtype, row)), []).append(at)
     for rest in alike.values():
         for size in GANGS:
             while len(rest) >= size:
@@ -55,20 +61,43 @@ def _gangs(launches: Sequence[Launch]) -> list[list[Launch]]:
     return gangs
 
 
+def _joined(rows: Sequence[Sequence[Tensor]], gang: list[int]) -> list[Tensor]:
+    return list(itertools.chain.from_iterable([rows[at] for at in gang]))
+
+
+def _calls(
+    launch: Launch, rows: Sequence[Sequence[Tensor]], machine: Machine
+) -> list[tuple[Call, list[int]]]:
+    run, function = launch.run, launch.kernel.function
+    key = (run.start, run.stop, *launch.dtypes)
+    known = run.bucket.calls.get(run.stage)
+    if known is None or known[0] != key:
+        calls = [
+            (machine.prepare(function.times(len(gang)), _joined(rows, gang), run), gang)
+            for gang in _gangs(launch, rows)
+        ]
+        known = run.bucket.calls[run.stage] = key, calls
+    return known[1]
+
+
 def launch_all(launches: Sequence[Launch], machine: Machine) -> None:
     """Make the calls. Everything is compiled before the first, so a failure writes nothing."""
     ready = []
-    for gang in _gangs(launches):
-        operands = [operand for launch in gang for operand in launch.operands]
-        function = gang[0].kernel.function.times(len(gang))
-        call = machine.prepare(function, operands, [launch.run for launch in gang])
-        ready.append((gang, call, operands))
-    for gang, call, operands in ready:
-        for work in gang[0].before:
+    for launch in launches:
+        rows = list(zip(*launch.operands, strict=True))
+        ready.append((launch, rows, _calls(launch, rows, machine)))
+    for launch, rows, calls in ready:
+        for work in launch.before:
             work()
-        results = call(*operands)
-        each = len(results) // len(gang)
-        for at, launch in enumerate(gang):
-            launch.results = results[at * each : (at + 1) * each]
-            for work in launch.after:
-                work()
+        results: list[Sequence[Tensor]] = [()] * len(rows)
+        for call, gang in calls:
+            if len(gang) == 1:
+                results[gang[0]] = call(*rows[gang[0]])
+                continue
+            together = call(*_joined(rows, gang))
+            each = len(together) // len(gang)
+            for place, at in enumerate(gang):
+                results[at] = together[place * each : (place + 1) * each]
+        launch.results = list(map(list, zip(*results, strict=True)))
+        for work in launch.after:
+            work()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from opake_compile.runtime.sharding import Sharding, is_dtensor, local, sharding
 
 _facts = operator.attrgetter("shape", "dtype", "device", "layout")
 _PLAIN = {Tensor, torch.nn.Parameter}
+_ABSENT = torch.empty(0, dtype=torch.bool, device="cpu")
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -71,9 +72,7 @@ def describe(name: str, group: int, tensor: Tensor, lead: int, what: str) -> Lea
 
 
 def _signature(tensors: Sequence[Any]) -> list[Any]:
-    """What must stay the same for descriptions to hold. This runs on every leaf at every step."""
-    if set(map(type, tensors)) <= _PLAIN:
-        return list(map(_facts, tensors))
+    """What must stay the same for descriptions to hold."""
     return [
         (*_facts(t), t.device_mesh, t.placements)
         if is_dtensor(t)
@@ -105,14 +104,28 @@ class Leaves:
         self.sharded = any(leaf is not None and leaf.sharding for leaf in self.items)
         self._signature = _signature(tensors)
         self._lead = lead
+        self._passed: dict[str, Callable[..., bool]] = {}
 
-    def describes(self, tensors: Sequence[Any], lead: int = 0) -> bool:
-        """Whether the tensors still have the shapes, dtypes and devices that were described."""
-        return lead == self._lead and _signature(tensors) == self._signature
+    def describes(self, tensors: Sequence[Any], lead: int = 0, what: str = "parameter") -> bool:
+        """Whether the tensors still have the shapes, dtypes and devices that were described.
+
+        This runs on every leaf at every step, so it first asks whether they are just like the
+        last ones that passed.
+        """
+        if lead != self._lead or len(tensors) != len(self.items):
+            return False
+        filled = [_ABSENT if tensor is None else tensor for tensor in tensors]
+        if what in self._passed and self._passed[what](*filled):
+            return True
+        if _signature(tensors) != self._signature:
+            return False
+        if set(map(type, filled)) <= _PLAIN and not _torch.in_function_transform():
+            self._passed[what] = _torch.likeness(filled)
+        return True
 
     def checked(self, what: str, tensors: Sequence[Any], workers: int | None) -> list[Any]:
         """Gradients, or a stream like them, after checking each against its parameter."""
-        if workers is None and self.describes(tensors):
+        if workers is None and self.describes(tensors, what=what):
             return list(tensors)
         return [
             None if tensor is None else _checked(what, name, leaf, tensor, workers)

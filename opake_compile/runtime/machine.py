@@ -26,12 +26,12 @@ class Machine:
         """The device for the tensors of leaves that are on this one."""
         return device
 
-    def prepare(self, function: Function, operands: Sequence[Tensor], runs: list[Any]) -> Call:
+    def prepare(self, function: Function, operands: Sequence[Tensor], run: Any) -> Call:
         """What to call with these operands. Any compiling happens here, and not in the call."""
-        device = runs[0].bucket.device
+        device = run.bucket.device
         if self.compiled and can_compile(device.type) and not any(0 in t.shape for t in operands):
             return function.bind(operands, device)
-        return function.body
+        return function.uncompiled
 
     def upload(self, data: np.ndarray, device: torch.device) -> Tensor:
         """Copy bytes to a device on its current stream, without waiting for it.

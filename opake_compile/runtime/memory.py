@@ -13,16 +13,17 @@ from opake_compile import _torch
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph.form import Form
-from opake_compile.runtime.buckets import Bucket, allocate
+from opake_compile.runtime.allocation import allocate
+from opake_compile.runtime.buckets import Bucket, Pieces
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.sharding import local
 from opake_compile.tracing.recipe import Hypers
 
 
 class Home(NamedTuple):
-    """An operand, and the views of it that stand in the state."""
+    """A bucket's value, and the views of it that stand in the state."""
 
-    operand: Tensor
+    pieces: Pieces
     views: list[Tensor]
     addresses: list[int] | None
 
@@ -60,13 +61,13 @@ class Memory:
             column[index] = value
         self.changed.add(name)
 
-    def settle(self, bucket: Bucket, name: str, operand: Tensor, cache: bool = True) -> Home:
-        """Make views of an operand the state of a bucket's leaves."""
+    def settle(self, bucket: Bucket, name: str, pieces: Pieces, cache: bool = True) -> Home:
+        """Make views of a value the state of a bucket's leaves."""
         kind = bucket.program.slots[name].form
-        views = wrapped(bucket, bucket.split(operand, kind), kind)
+        views = wrapped(bucket, bucket.split(pieces, kind), kind)
         self.put(name, bucket.indices, views)
         is_plain = cache and bucket.leaf.sharding is None
-        home = Home(operand, views, list(map(Tensor.data_ptr, views)) if is_plain else None)
+        home = Home(pieces, views, list(map(Tensor.data_ptr, views)) if is_plain else None)
         if cache:
             self.homes[bucket, name] = home
         return home
@@ -117,7 +118,7 @@ def initial_state(
     return sharding.wrap(state, kind.shape_for(leaf.shape)) if sharding else state
 
 
-def as_operand(bucket: Bucket, name: str, tensors: Sequence[Any]) -> Tensor:
+def as_pieces(bucket: Bucket, name: str, tensors: Sequence[Any]) -> Pieces:
     """Bring state that was loaded, replaced or just made into the form that a kernel reads."""
     kind = bucket.program.slots[name].form
     dtype = bucket.program.target.storage_dtype(kind)
@@ -130,9 +131,4 @@ def as_operand(bucket: Bucket, name: str, tensors: Sequence[Any]) -> Tensor:
                 f"The state {name!r} of {leaf.name!r} must be a tensor of shape {shape}; got "
                 f"{found}. The parameter or the state has changed since the first step."
             )
-    if not bucket.packed:
-        return bucket.view(parts[0].to(bucket.device, dtype), kind)
-    operand = bucket.new(kind, dtype)
-    with torch.no_grad():
-        _torch.copy_all(bucket.split(operand, kind), parts)
-    return operand
+    return bucket.join([part.to(bucket.device, dtype) for part in parts], kind)

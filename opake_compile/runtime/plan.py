@@ -14,13 +14,16 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph.source import rule_error
 from opake_compile.passes.paired_stream import DROP_IT
-from opake_compile.runtime.buckets import Bucket
+from opake_compile.runtime.buckets import Bucket, PackedBucket
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.machine import Machine
 from opake_compile.tracing.recipe import Hypers, Recipe
 
 PACK_BELOW = {"cpu": 1 << 15, "gpu": 1 << 17}
 """A leaf with fewer elements costs less to copy than to call a kernel for."""
+
+PACK_CHEAP_CALLS_BELOW = 1 << 10
+"""The same for a compiled elementwise rule on a CPU, whose call takes a few microseconds."""
 
 MOST_PACKED = {"cpu": 1 << 18, "gpu": 1 << 24}
 """The elements in a packed bucket. On a CPU, what was packed should still be in the cache."""
@@ -60,18 +63,24 @@ class Plan:
             if program.graph.needs_whole_leaf:
                 self.whole[index] = program
                 leaf = leaf._replace(sharding=None, local_shape=leaf.shape, order=None)
-            small = math.prod(leaf.shape) < PACK_BELOW[_kind(leaf)] and mode != Mode.DIFFERENTIABLE
-            shape = leaf.shape if program.reads_sizes or not program.flat else None
-            key = (program, leaf.group, leaf.device, leaf.sharding, shape, None if small else index)
+            # Noise is drawn, and a message is sent, for one piece at a time.
+            sends = program.draws or recipe.options.process_group is not None
+            is_cheap = machine.compiled and program.flat and not sends and _kind(leaf) == "cpu"
+            limit = PACK_CHEAP_CALLS_BELOW if is_cheap else PACK_BELOW[_kind(leaf)]
+            packed = math.prod(leaf.shape) < limit and mode != Mode.DIFFERENTIABLE
+            shape = leaf.shape if program.reads_sizes or (packed and not program.flat) else None
+            alone = index if sends or mode == Mode.DIFFERENTIABLE else None
+            layout = None if packed else (leaf.order, alone)
+            key = (program, packed, leaf.group, leaf.device, leaf.sharding, shape, layout)
             members.setdefault(key, []).append((index, leaf))
 
         self.buckets: list[Bucket] = []
-        for (program, *_, alone), items in members.items():
-            for chunk in _chunks(items):
+        for (program, packed, *_), items in members.items():
+            for chunk in _chunks(items) if packed else [items]:
                 indices, parts = map(list, zip(*chunk, strict=True))
                 device, workers = machine.place(parts[0].device), recipe.options.workers
-                bucket = Bucket(indices, parts, program, mode, workers, device, alone is None)
-                self.buckets.append(bucket)
+                kind = PackedBucket if packed else Bucket
+                self.buckets.append(kind(indices, parts, program, mode, workers, device))
         self._checks = {
             (b.program, b.leaf.group, b.leaf.shape if b.program.reads_sizes else ())
             for b in self.buckets

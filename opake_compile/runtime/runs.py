@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from opake_compile.compiler.program import size_inputs
 from opake_compile.graph.host import Number, Source
-from opake_compile.runtime.buckets import Bucket
+from opake_compile.runtime.buckets import Bucket, Pieces
 from opake_compile.runtime.machine import Machine
 from opake_compile.runtime.memory import Memory
 from opake_compile.tracing.recipe import Hypers
@@ -45,7 +45,12 @@ class Run:
     seed: Tensor = field(init=False)
     written: list[Number] = field(init=False)
     stage: int = 0
-    values: dict[Node, Tensor] = field(default_factory=dict)
+    values: dict[Node, Pieces] = field(default_factory=dict)
+
+    @property
+    def calls(self) -> int:
+        """The number of pieces in each of its operands."""
+        return 1 if self.bucket.packed else self.stop - self.start
 
     @property
     def indices(self) -> list[int]:

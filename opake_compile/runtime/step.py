@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +18,13 @@ from opake_compile.compiler.stages import source_of
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph.form import Form, form
 from opake_compile.graph.host import Number, Source
-from opake_compile.runtime.buckets import Bucket, allocate
+from opake_compile.runtime.allocation import allocate
+from opake_compile.runtime.buckets import Bucket, Pieces
 from opake_compile.runtime.draws import draw
 from opake_compile.runtime.exchanges import Exchanges
 from opake_compile.runtime.launches import Launch, launch_all
 from opake_compile.runtime.machine import Machine
-from opake_compile.runtime.memory import Memory, as_operand, initial_state, wrapped
+from opake_compile.runtime.memory import Memory, as_pieces, initial_state, wrapped
 from opake_compile.runtime.plan import Plan
 from opake_compile.runtime.runs import Run, count_elements, fill_tables, find_runs
 from opake_compile.runtime.sharding import local
@@ -32,6 +33,8 @@ from opake_compile.tracing.recipe import Hypers, Options
 GRAD: Source = ("grad", None)
 PARAM: Source = ("param", None)
 SQUARES: Source = ("squares", None)
+
+_dtype = operator.attrgetter("dtype")
 
 
 @dataclass
@@ -58,8 +61,8 @@ class Step:
         self.options, self.machine, self.mode = options, machine, plan.mode
         self.exchanges = Exchanges(machine, options.process_group)
         self.counts: dict[Source, Number] = {}
-        self._state: dict[tuple[Bucket, str], Tensor] = {}
-        self._fresh: dict[tuple[Bucket, str | None], Tensor] = {}
+        self._state: dict[tuple[Bucket, str], Pieces] = {}
+        self._fresh: dict[tuple[Bucket, str | None], Pieces] = {}
 
     def run(self) -> list[Any]:
         """Take the step, and give each leaf's update unless it is in place."""
@@ -93,7 +96,7 @@ class Step:
             values = bucket.pick(memory.column(name))
             home = memory.homes.get((bucket, name))
             if home is not None and home.holds(values):
-                self._state[bucket, name] = home.operand
+                self._state[bucket, name] = home.pieces
                 continue
             if any(value is None for value in values):
                 values = [
@@ -108,9 +111,9 @@ class Step:
                     values = [values[0] + (start - start.detach())]
                     memory.put(name, bucket.indices, values)
             if not slot.form.host:
-                self._state[bucket, name] = operand = as_operand(bucket, name, values)
+                self._state[bucket, name] = pieces = as_pieces(bucket, name, values)
                 if not differentiable and not self._is_replaced(bucket, name):
-                    memory.settle(bucket, name, operand)
+                    memory.settle(bucket, name, pieces)
 
     def _is_replaced(self, bucket: Bucket, name: str) -> bool:
         return self.mode == Mode.PURE and name in bucket.program.tensor_writes
@@ -123,67 +126,71 @@ class Step:
 
     def _launch(self, run: Run) -> Launch:
         """The next stage of a run, with its inputs."""
-        launch = Launch(run, run.bucket.kernels[run.stage], [run.table])
+        launch = Launch(run, run.bucket.kernels[run.stage], [[run.table] * run.calls])
         for node in launch.kernel.stage.inputs:
-            operand = run.values.get(node)
-            if operand is None:
-                operand = run.values[node] = self._fetch(launch, node)
-            launch.operands.append(operand)
+            pieces = run.values.get(node)
+            if pieces is None:
+                pieces = run.values[node] = self._fetch(launch, node)
+            launch.operands.append(pieces)
+            if source_of(node) in self.inputs.tensors and source_of(node) != PARAM:
+                launch.dtypes += map(_dtype, pieces)
         return launch
 
-    def _fetch(self, launch: Launch, node: Node) -> Tensor:
+    def _fetch(self, launch: Launch, node: Node) -> Pieces:
         run, kind, source = launch.run, form(node), source_of(node)
         bucket, (role, key) = run.bucket, source
         if role == "total":
-            return self.exchanges.total(key, bucket.device, kind.dtype)
+            return [self.exchanges.total(key, bucket.device, kind.dtype)] * run.calls
         if role == "constant":
-            return bucket.program.graph.constants[key].to(bucket.device, kind.dtype).contiguous()
+            constant = bucket.program.graph.constants[key].to(bucket.device, kind.dtype)
+            return [constant.contiguous()] * run.calls
         if role == "noise":
-            return self._noise(launch, node)
-        if role == "state":
-            operand = self._state[bucket, bucket.program.stored_name[key]]
-            return bucket.section(operand, kind, run.start, run.stop).contiguous()
-        tensors = self._own(run, source)
-        if not bucket.packed:
-            return bucket.view(tensors[0], kind)
-        alike = role == "param" or {tensor.dtype for tensor in tensors} == {bucket.leaf.dtype}
-        operand, views = bucket.scratch(source, kind, bucket.leaf.dtype if alike else kind.dtype)
-        _torch.copy_all(views[run.start : run.stop], tensors)
-        return bucket.section(operand, kind, run.start, run.stop).contiguous()
+            pieces = self._noise(launch, node)
+        elif role == "state":
+            pieces = self._state[bucket, bucket.program.stored_name[key]]
+        elif bucket.packed:
+            tensors = self._own(run, source)
+            alike = role == "param" or set(map(_dtype, tensors)) == {bucket.leaf.dtype}
+            pieces, views = bucket.scratch(source, kind, bucket.leaf.dtype if alike else kind.dtype)
+            _torch.copy_all(views[run.start : run.stop], tensors)
+        else:
+            return bucket.join(self._own(run, source), kind)
+        pieces = bucket.section(pieces, kind, run.start, run.stop)
+        return [pieces[0].contiguous()] if bucket.packed else pieces
 
     def _own(self, run: Run, source: Source) -> list[Tensor]:
         """This process's parts of the run's tensors."""
         tensors = run.bucket.pick(self.inputs.tensors[source])[run.start : run.stop]
         return list(map(local, tensors) if run.bucket.leaf.sharding else tensors)
 
-    def _noise(self, launch: Launch, node: Node) -> Tensor:
+    def _noise(self, launch: Launch, node: Node) -> Pieces:
         """Noise that one stage uses is drawn just before it, into memory that buckets share."""
         if _torch.in_vmap():
             raise ConfigurationError(
                 "oc.gaussian under vmap would give every batch entry the same noise. Use workers=."
             )
         run, kind, number = launch.run, form(node), source_of(node)[1]
-        bucket, shape = run.bucket, run.bucket.shape(kind)
+        bucket, (like,) = run.bucket, run.bucket.templates(kind)
         uses = sum(node in kernel.stage.inputs for kernel in bucket.kernels)
         shared = uses == 1 and self.mode != Mode.DIFFERENTIABLE and not bucket.packed
         if shared:
             key = (number, kind.dtype, bucket.device)
             if key not in self.plan.scratch:
-                most = max(math.prod(b.shape(b.program.graph.grad_form)) for b in self.plan.buckets)
+                most = max(b.elements[-1] for b in self.plan.buckets) * (bucket.workers or 1)
                 self.plan.scratch[key] = allocate([most], kind.dtype, bucket.device)
-            shared = math.prod(shape) <= len(self.plan.scratch[key])
+            shared = like.numel() <= len(self.plan.scratch[key])
         if shared:
-            operand = self.plan.scratch[key][: math.prod(shape)].view(shape)
+            pieces = [self.plan.scratch[key][: like.numel()].view(like.shape)]
         else:
-            operand = bucket.new(kind, kind.dtype)
+            pieces = bucket.new(kind, kind.dtype)
         fill = functools.partial(
-            draw, operand, run, kind, number, self.plan, self.options, self.machine
+            draw, pieces, run, kind, number, self.plan, self.options, self.machine
         )
         if shared:
             launch.before.append(fill)
         else:
             fill()
-        return bucket.section(operand, kind, run.start, run.stop).contiguous()
+        return pieces
 
     def _add_destinations(self, launch: Launch) -> None:
         run, bucket, operands = launch.run, launch.run.bucket, launch.operands
@@ -196,52 +203,58 @@ class Step:
                 self._return_params(launch, operands[at], kind)
                 continue
             place = bucket.section(self._destination(run, name, kind), kind, run.start, run.stop)
+            is_strided = not place[0].is_contiguous()  # some leaves of a pack, for every worker
             if at == len(operands):
-                operands.append(place.contiguous())
-            if not place.is_contiguous():
-                launch.after.append(functools.partial(place.copy_, operands[at]))
+                operands.append([place[0].contiguous()] if is_strided else place)
+            if is_strided:
+                launch.after.append(functools.partial(place[0].copy_, operands[at][0]))
         if program.rounds:
-            operands.append(run.seed)
+            operands.append([run.seed] * run.calls)
 
-    def _destination(self, run: Run, name: str | None, kind: Form) -> Tensor:
+    def _destination(self, run: Run, name: str | None, kind: Form) -> Pieces:
         bucket = run.bucket
         if name is not None and not self._is_replaced(bucket, name):
             return self._state[bucket, name]
         if (bucket, name) not in self._fresh:
             old = None if name is None else self._state[bucket, name]
-            fresh = bucket.new(kind, bucket.leaf.dtype if old is None else old.dtype)
+            fresh = bucket.new(kind, bucket.leaf.dtype if old is None else old[0].dtype)
             if old is not None and run.stop - run.start < len(bucket.leaves):
-                fresh.copy_(old)  # leaves without a gradient keep their state
+                _torch.copy_all(fresh, old)  # leaves without a gradient keep their state
             self._fresh[bucket, name] = fresh
         return self._fresh[bucket, name]
 
-    def _return_params(self, launch: Launch, operand: Tensor, kind: Form) -> None:
+    def _return_params(self, launch: Launch, pieces: Pieces, kind: Form) -> None:
+        """Copy back the parameters that the kernel did not get where they lie."""
         run, bucket, params = launch.run, launch.run.bucket, self._own(launch.run, PARAM)
         if bucket.packed:
             views = bucket.scratch(PARAM, kind, bucket.leaf.dtype)[1][run.start : run.stop]
-        elif operand.data_ptr() != params[0].data_ptr():
-            views = bucket.split(operand, kind)
-        else:
-            return
-        launch.after.append(functools.partial(_torch.copy_all, params, views))
+            launch.after.append(functools.partial(_torch.copy_all, params, views))
+        elif not all(map(operator.is_, params, pieces)):
+            for param, view in zip(params, bucket.split(pieces, kind), strict=True):
+                if param.data_ptr() != view.data_ptr():
+                    launch.after.append(functools.partial(param.copy_, view))
 
     def _commit(self, launches: Sequence[Launch]) -> list[Any]:
         memory, grads = self.memory, self.inputs.tensors[GRAD]
         updates: list[Any] = [None] * len(grads)
         for launch in launches:
-            run, program = launch.run, launch.run.bucket.program
+            run, bucket, program = launch.run, launch.run.bucket, launch.run.bucket.program
             indices = run.indices
             names, values = ["step", *program.host_writes], [run.numbers[0] + 1, *run.written]
             for name, value in zip(names, values, strict=True):
                 memory.put(name, indices, [value] * len(indices))
-            for name, result in zip([*program.tensor_writes, None], launch.results, strict=False):
-                self._fresh[run.bucket, name] = result.contiguous()
-        for (bucket, name), operand in self._fresh.items():
+            for name, (result,) in zip(
+                [*program.tensor_writes, None], launch.results, strict=False
+            ):
+                kind = program.graph.leaf_form if name is None else program.slots[name].form
+                shape = bucket.templates(kind)[0].shape
+                self._fresh[bucket, name] = [result.contiguous().view(shape)]
+        for (bucket, name), pieces in self._fresh.items():
             if name is not None:
-                memory.settle(bucket, name, operand, cache=self.mode != Mode.DIFFERENTIABLE)
+                memory.settle(bucket, name, pieces, cache=self.mode != Mode.DIFFERENTIABLE)
                 continue
             kind = bucket.program.graph.leaf_form
-            views = wrapped(bucket, bucket.split(operand, kind), kind)
+            views = wrapped(bucket, bucket.split(pieces, kind), kind)
             for index, view in zip(bucket.indices, views, strict=True):
                 updates[index] = None if grads[index] is None else view
         for index in self.plan.empty:
