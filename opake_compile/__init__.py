@@ -6,6 +6,7 @@ from opake_compile.fronts.in_place import compile
 from opake_compile.fronts.opacus import attach_opacus
 from opake_compile.fronts.rule import rule
 from opake_compile.fronts.trainer import trainer_callback
+from opake_compile.report.explain import explain
 from opake_compile.tracing.tracer import require
 from opake_compile.tracing.vocabulary import (
     direction,

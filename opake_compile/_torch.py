@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -77,7 +78,6 @@ class Operand(NamedTuple):
 
     sizes: tuple[int | str, ...]
     dtype: torch.dtype
-    device: torch.device
 
 
 class Lowered(NamedTuple):
@@ -118,7 +118,12 @@ _SETTINGS: dict[str, Any] = {
     "deterministic": True,
     "compile_threads": 1,
 }
-_SIDE_BY_SIDE = {"combo_kernels": True, "combo_kernels_autotune": 0}
+_SIDE_BY_SIDE = {
+    "combo_kernels": True,
+    "combo_kernels_autotune": 0,
+    # Its estimate counts results that are written in place as new memory, and refuses to join.
+    "combo_kernel_peak_memory_pct_threshold": None,
+}
 
 
 def _materialize_broadcasts(module: torch.fx.GraphModule) -> None:
@@ -154,36 +159,64 @@ class _SourceOnly(BaseException):
     """Stops Inductor once it has written its code."""
 
 
+def _stop_before_building(lowering: Any) -> None:
+    raise _SourceOnly(lowering.codegen()[0].value)
+
+
 @contextlib.contextmanager
-def _triton_source_only() -> Iterator[None]:
-    """Have Inductor write Triton for CPU tensors, and stop before it builds anything."""
-    from torch._inductor import config, graph, scheduler
+def _imagined_gpu() -> Iterator[None]:
+    """Answer Inductor's questions about the device as an H100 would."""
+    from torch._dynamo.device_interface import CudaInterface
+    from torch._inductor import config, scheduler
     from torch.utils import _triton
 
-    def stop(lowering: Any) -> None:
-        raise _SourceOnly(lowering.codegen()[0].value)
-
-    with (
-        config.patch({"cpu_backend": "triton", "fx_graph_cache": False}),
-        mock.patch.object(_triton, "has_triton", lambda *_, **__: True),
-        mock.patch.object(scheduler, "has_triton", lambda *_, **__: True),
-        mock.patch.object(_triton, "triton_hash_with_backend", lambda: "none"),
-        mock.patch.object(graph.GraphLowering, "compile_to_module", stop),
-    ):
+    h100 = SimpleNamespace(
+        name="NVIDIA H100",
+        major=9,
+        minor=0,
+        multi_processor_count=132,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        regs_per_multiprocessor=65536,
+        warp_size=32,
+        total_memory=80 << 30,
+    )
+    answers = [
+        (torch.cuda, "get_device_properties", h100),
+        (torch.cuda, "get_device_capability", (9, 0)),
+        (torch.cuda, "current_device", 0),
+        (CudaInterface, "get_device_properties", h100),
+        (CudaInterface, "get_compute_capability", 90),
+        (_triton, "has_triton", True),
+        (scheduler, "has_triton", True),
+        (_triton, "triton_hash_with_backend", "none"),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, answer in answers:
+            stack.enter_context(mock.patch.object(owner, name, mock.Mock(return_value=answer)))
+        stack.enter_context(config.patch({"fx_graph_cache": False}))
         yield
 
 
+def _move(module: torch.fx.GraphModule, device: torch.device) -> None:
+    for node in module.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+    module.recompile()
+
+
 def _not_built(args: list[Any]) -> Sequence[Tensor]:
-    raise RuntimeError("This kernel was only written out, for a device that is not here.")
+    raise RuntimeError("This kernel was only written out, and never built.")
 
 
 def lower(
     function: Callable[..., Sequence[Tensor]],
     operands: Sequence[Operand],
     hints: Mapping[str, int],
+    device: torch.device,
     *,
     side_by_side: bool = False,
-    triton_source_only: bool = False,
+    source_only: bool = False,
 ) -> Lowered:
     """Compile a function whose only side effect is to end with `copy_` into its operands.
 
@@ -194,12 +227,14 @@ def lower(
         hints: An example of each dynamic size, from which Inductor plans its loops. A hint that
             is a multiple of 16 promises that the size is one too.
         side_by_side: Launch independent Triton kernels as one.
+        source_only: Write the code and build nothing. The device need not exist.
     """
     from torch._dynamo.source import ConstantSource
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.graph import GraphLowering
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -208,7 +243,8 @@ def lower(
         stack.enter_context(_disable_current_modes())
         stack.enter_context(without_autocast())
         stack.enter_context(torch.no_grad())
-        stack.enter_context(config.patch(_SETTINGS | (_SIDE_BY_SIDE if side_by_side else {})))
+        joining = {k: v for k, v in _SIDE_BY_SIDE.items() if side_by_side and hasattr(config, k)}
+        stack.enter_context(config.patch(_SETTINGS | joining))
         shapes = ShapeEnv(duck_shape=False)
         fake = FakeTensorMode(shape_env=shapes)
         sizes: dict[int | str, Any] = {}
@@ -219,11 +255,15 @@ def lower(
             if hint % 16 == 0:
                 bool(sizes[name] % 16 == 0)  # records a guard
         symbols = [size.node.expr for size in sizes.values()]
-        with fake, torch._dispatch.python.enable_python_dispatcher():
-            inputs = [*sizes.values()] + [
-                torch.empty([sizes.get(n, n) for n in o.sizes], dtype=o.dtype, device=o.device)
+
+        def examples(device: torch.device) -> list[Any]:
+            return [*sizes.values()] + [
+                torch.empty([sizes.get(n, n) for n in o.sizes], dtype=o.dtype, device=device)
                 for o in operands
             ]
+
+        with fake, torch._dispatch.python.enable_python_dispatcher():
+            inputs = examples(torch.device("cpu") if source_only else device)
             trace = make_fx(lambda *args: function(*args[len(sizes) :]), select_decomp_table())
             try:
                 module = trace(*inputs)
@@ -232,11 +272,18 @@ def lower(
                     raise
                 raise SizesDoNotFit from error
         _detach_from_mutations(module)
-        if operands[0].device.type == "cpu" and not triton_source_only:
+        if device.type == "cpu":
             _materialize_broadcasts(module)
+        elif source_only:  # a build without CUDA cannot trace for it, but Inductor can write for it
+            if not torch.cuda.is_available():
+                stack.enter_context(_imagined_gpu())
+            _move(module, device)
+            with fake:
+                inputs = examples(device)
+        if source_only:
+            stop = mock.patch.object(GraphLowering, "compile_to_module", _stop_before_building)
+            stack.enter_context(stop)
         stack.enter_context(tracing(TracingContext(fake)))
-        if triton_source_only:
-            stack.enter_context(_triton_source_only())
         try:
             compiled: Any = compile_fx_inner(module, inputs, is_inference=True)
             call, text = compiled.current_callable, compiled.source_code

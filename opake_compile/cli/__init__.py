@@ -1,0 +1,84 @@
+"""The `opake-compile` command."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import opake_compile as oc
+from opake_compile.cli import check, inputs
+from opake_compile.cli.models import MODELS
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("opake-compile", description="Inspect and check update rules.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("list", help="list the built-in rules")
+    explain = commands.add_parser("explain", help="show what the compiler makes of a rule")
+    checker = commands.add_parser("check", help="test a rule's kernels, resume and correction")
+    for command in (explain, checker):
+        command.add_argument("rule", help="a built-in name, or my_file.py:my_rule")
+        command.add_argument(
+            "options",
+            nargs="*",
+            metavar="NAME=VALUE",
+            help="such as lr=0.01, noise_bias_correction=True or 'base=adamw(lr=0.1)'",
+        )
+    explain.add_argument(
+        "--model",
+        default="mlp",
+        help=f"{', '.join(MODELS)}, or a Hugging Face name or folder (default: mlp)",
+    )
+    explain.add_argument("--dtype", choices=inputs.DTYPES, default="float32")
+    explain.add_argument("--target", choices=["cpu", "cuda"], default="cpu")
+    explain.add_argument("--full", action="store_true", help="print every graph and kernel")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="write the page")
+    explain.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write or print JSON")
+    return parser
+
+
+def _list() -> None:
+    for name, factory in inputs.BUILT_IN.items():
+        own = list(inspect.signature(inspect.unwrap(factory)).parameters.values())[3:]
+        arguments = ", ".join(str(p.replace(annotation=p.empty)) for p in own)
+        print(f"{name}({arguments})\n    {(factory.__doc__ or '').splitlines()[0]}")
+
+
+def _explain(args: argparse.Namespace) -> None:
+    opt = inputs.optimizer(args.rule, inputs.options(args.options))
+    report = oc.explain(opt, inputs.model(args.model, args.dtype), target=args.target)
+    if args.html:
+        args.html.write_text(report.to_html(), encoding="utf-8")
+    if args.json not in (None, "-"):
+        Path(args.json).write_text(report.to_json(), encoding="utf-8")
+    print(report.to_json() if args.json == "-" else report.text() if args.full else report)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    parser = _parser()
+    args, later = parser.parse_known_args(argv)  # options may follow a flag
+    if later and (args.command == "list" or any(word.startswith("-") for word in later)):
+        parser.exit(2, f"opake-compile: unknown argument {later[0]}. Options are NAME=VALUE.\n")
+    log, progress = logging.getLogger("opake_compile"), logging.StreamHandler()
+    progress.setFormatter(logging.Formatter("%(message)s…"))
+    log.addHandler(progress)
+    log.setLevel(logging.INFO)
+    try:
+        if args.command == "list":
+            _list()
+            return 0
+        args.options += later
+        if args.command == "explain":
+            _explain(args)
+            return 0
+        return 0 if check.run(args.rule, inputs.options(args.options)) else 1
+    except (oc.ConfigurationError, oc.RuleError, oc.InputTypeError, OSError) as error:
+        print("opake-compile:", " ".join(str(error).split()), file=sys.stderr)
+        return 2
+    finally:
+        log.removeHandler(progress)

@@ -128,24 +128,26 @@ class Function:
             return name
 
         dynamic = tuple(
-            Operand(tuple(map(symbol, names, t.shape)), t.dtype, device)
+            Operand(tuple(map(symbol, names, t.shape)), t.dtype)
             for names, t in zip(self.dims, tensors, strict=True)
         )
-        hints = _hints(sizes, on_gpu=source_only or device.type != "cpu")
-        lowered = self._variant(dynamic, hints, source_only)
+        hints = _hints(sizes, on_gpu=device.type != "cpu")
+        lowered = self._variant(dynamic, hints, device, source_only)
         # Inductor takes a dynamic size to be at least 2, but a length or a batch only bounds loops.
         if lowered is not None and lowered.accepts([max(size, 2) for size in sizes.values()]):
             return Bound(lowered, list(sizes.values()), self._fold)
         # The sizes are tied to each other, as by a reshape, or too large for 32-bit indices.
-        exact = tuple(Operand(tuple(t.shape), t.dtype, device) for t in tensors)
-        lowered = self._variant(exact, {}, source_only)
+        exact = tuple(Operand(tuple(t.shape), t.dtype) for t in tensors)
+        lowered = self._variant(exact, {}, device, source_only)
         assert lowered is not None
         return Bound(lowered, [], self._fold)
 
     def _variant(
-        self, operands: tuple[Operand, ...], hints: dict[str, int], source_only: bool
+        self, operands: tuple[Operand, ...], hints: dict[str, int], device: Any, source_only: bool
     ) -> Lowered | None:
-        key = (operands, tuple(hints.values()), source_only)
+        key = (operands, tuple(hints.values()), device, source_only)
+        if source_only and (*key[:-1], False) in self._variants:
+            return self._variants[(*key[:-1], False)]
         if key not in self._variants:
             _log.info("Compiling %s", self.name)
             try:
@@ -153,8 +155,9 @@ class Function:
                     self.body,
                     operands,
                     hints,
+                    device,
                     side_by_side=self.copies > 1,
-                    triton_source_only=source_only,
+                    source_only=source_only,
                 )
             except _torch.SizesDoNotFit:
                 self._variants[key] = None

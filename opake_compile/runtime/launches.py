@@ -73,7 +73,7 @@ def _calls(
     known = run.bucket.calls.get(run.stage)
     if known is None or known[0] != key:
         calls = [
-            (machine.prepare(function.times(len(gang)), _joined(rows, gang), run), gang)
+            (machine.prepare(function.times(len(gang)), _joined(rows, gang), run, gang), gang)
             for gang in _gangs(launch, rows)
         ]
         known = run.bucket.calls[run.stage] = key, calls

@@ -26,8 +26,11 @@ class Machine:
         """The device for the tensors of leaves that are on this one."""
         return device
 
-    def prepare(self, function: Function, operands: Sequence[Tensor], run: Any) -> Call:
-        """What to call with these operands. Any compiling happens here, and not in the call."""
+    def prepare(self, function: Function, operands: Sequence[Tensor], run: Any, rows: list[int]) -> Call:
+        """What to call with these operands. Any compiling happens here, and not in the call.
+
+        `rows` says which of the run's pieces the operands are.
+        """
         device = run.bucket.device
         if self.compiled and can_compile(device.type) and not any(0 in t.shape for t in operands):
             return function.bind(operands, device)

@@ -1,0 +1,130 @@
+"""`opake-compile check`: three tests of a rule, on a small model in float64."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any
+
+import torch
+
+import opake_compile as oc
+from opake_compile.cli import inputs
+from opake_compile.errors import UnfitLeaf
+from opake_compile.graph.form import Target
+from opake_compile.tracing.tracer import trace
+
+_SHAPES = {"bias": (7,), "small": (5, 7), "twin": (5, 7), "large": (150, 256)}
+_STEPS, _SIGMA = 8, 0.5
+Params = dict[str, torch.Tensor]
+
+
+def _random(shapes: Any, seed: int, opt: Any = None) -> Params:
+    generator = torch.Generator().manual_seed(seed)
+    lead = (opt.recipe.options.workers,) if opt and opt.recipe.options.workers else ()
+    return {k: torch.randn(lead + s, dtype=torch.float64, generator=generator) for k, s in shapes.items()}
+
+
+def _train(opt: Any, params: Params, steps: range, saved: Any = None) -> Any:
+    optimizer = oc.compile(opt, params)
+    if saved is not None:
+        optimizer.load_state_dict(saved)
+    for step in steps:
+        grads = _random({name: tuple(p.shape) for name, p in params.items()}, step + 1, opt)
+        optimizer.step(grads=grads, noise_stddev=_SIGMA + step / 50)
+    return optimizer
+
+
+def _gap(first: Params, second: Params) -> float:
+    gaps = [((first[k] - second[k]).abs() / (1 + second[k].abs())).max() for k in first]
+    return float(torch.stack(gaps).max())
+
+
+def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
+    """Feed noise to one run and zeros to its twin. The gap in `v` should be `φ`.
+
+    Both take one step from the same state, since `φ` counts only the noise of that step.
+    """
+    params = _random(shapes, 0)
+    zeros = {name: 0 * grad for name, grad in _random(shapes, 0, opt).items()}
+    state = opt.init(params)
+    for seed in range(3):  # steady, large gradients make a coefficient that depends on them stable
+        grads = {name: 1000 + grad for name, grad in _random(shapes, seed, opt).items()}
+        _, state = opt.update(grads, state, params=params, noise_stddev=0.0)
+    tracked = [name for name in state.slots if name.endswith("_phi")]
+
+    def mean(new: Any, name: str) -> float:
+        values = [torch.as_tensor(v, dtype=torch.float64).mean() for v in new.slots[name].values() if v is not None]
+        return float(torch.stack(values).mean())
+
+    _, quiet = opt.update(zeros, state, params=params, noise_stddev=0.0)
+    ratios: dict[str, list[float]] = {name: [] for name in tracked}
+    for seed in range(100):
+        noise, moments = _random(shapes, 100 + seed, opt), []
+        for sign in (_SIGMA, -_SIGMA):  # opposite draws cancel the terms that are linear in noise
+            grads = {name: sign * draw for name, draw in noise.items()}
+            moments.append(opt.update(grads, state, params=params, noise_stddev=_SIGMA)[1])
+        for name in tracked:
+            v = name.removesuffix("_phi")
+            gap = sum(mean(new, v) for new in moments) / 2 - mean(quiet, v)
+            phi = mean(moments[0], name) - mean(quiet, name)
+            ratios[name].append(gap / phi if phi else 1.0 if gap == 0 else math.inf)
+    results = {name: torch.tensor(values) for name, values in ratios.items()}
+    passed = all(abs(r.mean() - 1) <= 0.01 + 5 * r.std() / math.sqrt(len(r)) for r in results.values())
+    figures = ", ".join(f"{name} {float(r.mean()):.3f}" for name, r in results.items())
+    return passed, f"measured over derived variance: {figures}"
+
+
+def _fitting_shapes(opt: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes that the rule does not refuse with `oc.require`."""
+    recipe, shapes, refusal = opt.recipe, {}, None
+    for name, shape in _SHAPES.items():
+        try:
+            trace(recipe, recipe.resolve(recipe.defaults, 0), shape, Target(workers=recipe.options.workers))
+            shapes[name] = shape
+        except UnfitLeaf as error:
+            refusal = error
+    if refusal and not shapes:
+        raise refusal
+    return shapes
+
+
+def run(rule: str, options: dict[str, Any]) -> bool:
+    """Print the result of each test, and give whether all passed."""
+    opt = inputs.optimizer(rule, options)
+    shapes, recipe = _fitting_shapes(opt), opt.recipe
+    target = Target(workers=recipe.options.workers)
+    hypers = recipe.resolve(recipe.defaults, 0)
+    honoured = {o for shape in shapes.values() for o in trace(recipe, hypers, shape, target).honoured}
+    if "key" in honoured:
+        options = {"key": 0} | options  # so that two runs draw the same noise
+    compiled, eager = (inputs.optimizer(rule, options | {"backend": b}) for b in ("inductor", "eager"))
+    results = []
+
+    def report(name: str, passed: bool | None, detail: str) -> None:
+        print(f"{'skip' if passed is None else 'ok' if passed else 'FAIL':<5} {name}: {detail}", flush=True)
+        results.append(passed is not False)
+
+    unbroken, reference, resumed = (_random(shapes, 0) for _ in range(3))
+    _train(compiled, unbroken, range(_STEPS))
+    _train(eager, reference, range(_STEPS))
+    gap = _gap(unbroken, reference)
+    detail = "the parameters are not finite" if math.isnan(gap) else f"largest difference {gap:.1e}"
+    report("compiled against eager", gap <= 1e-9, detail)
+
+    file = io.BytesIO()
+    torch.save(_train(compiled, resumed, range(_STEPS // 2)).state_dict(), file)
+    file.seek(0)
+    _train(compiled, resumed, range(_STEPS // 2, _STEPS), torch.load(file, weights_only=True))
+    gap = _gap(resumed, unbroken)
+    report("resume", gap == 0, "bit-identical" if gap == 0 else f"differs by {gap:.1e}")
+
+    if "noise_bias_correction" not in honoured:
+        report("noise correction", None, "the rule has no second moment")
+        return all(results)
+    try:
+        corrected = inputs.optimizer(rule, options | {"noise_bias_correction": True, "backend": "eager"})
+        report("noise correction", *_variance(corrected, shapes))
+    except oc.RuleError as error:
+        report("noise correction", False, " ".join(str(error).split()))
+    return all(results)

@@ -1,0 +1,98 @@
+"""From words on the command line to a rule, its options and a model."""
+
+from __future__ import annotations
+
+import ast
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opake_compile as oc
+from opake_compile.cli.models import MODELS
+
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+
+
+def _is_rule(value: Any) -> bool:
+    return hasattr(value, "__wrapped__") and hasattr(value, "__signature__")
+
+
+BUILT_IN = {name: value for name, value in vars(oc.optimizers).items() if _is_rule(value)}
+
+
+def _factory(name: str) -> Any:
+    file, colon, attribute = name.rpartition(":")
+    if not colon:
+        if name == "adamax":
+            oc.optimizers.adamax()
+        rules, where = BUILT_IN, "Built in are"
+    else:
+        sys.path.insert(0, str(Path(file).resolve().parent))  # as `python my_file.py` would
+        try:
+            rules = {k: v for k, v in runpy.run_path(file).items() if _is_rule(v)}
+        except Exception as error:
+            raise oc.ConfigurationError(f"{file} raised {type(error).__name__}: {error}") from None
+        where = f"{file} has"
+    if attribute not in rules:
+        raise oc.ConfigurationError(f"There is no rule {attribute!r}. {where}: {', '.join(rules) or 'none'}.")
+    return rules[attribute]
+
+
+def optimizer(name: str, arguments: dict[str, Any], *positional: Any) -> Any:
+    """A rule, called."""
+    try:
+        return _factory(name)(*positional, **arguments)
+    except TypeError as error:
+        raise oc.ConfigurationError(str(error)) from None
+
+
+def _value(node: ast.expr) -> Any:
+    """A literal, a dtype, a bare word or a call of a built-in rule. Nothing is evaluated."""
+    if isinstance(node, ast.Call):
+        keywords = {str(keyword.arg): _value(keyword.value) for keyword in node.keywords}
+        return optimizer(ast.unparse(node.func), keywords, *map(_value, node.args))
+    if isinstance(node, (ast.Name, ast.Attribute)):
+        word = ast.unparse(node).removeprefix("torch.")
+        if word in BUILT_IN:
+            return optimizer(word, {})
+        known = {"true": True, "false": False} | {name: getattr(torch, name) for name in DTYPES}
+        return known.get(word, word)
+    return ast.literal_eval(node)
+
+
+def options(words: Sequence[str]) -> dict[str, Any]:
+    """The arguments of a rule."""
+    result = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        try:
+            result[name.replace("-", "_")] = _value(ast.parse(text, mode="eval").body)
+        except oc.ConfigurationError:
+            raise
+        except (SyntaxError, ValueError):
+            raise oc.ConfigurationError(f"Cannot read {word!r}. Write NAME=VALUE, as in lr=0.1.") from None
+    return result
+
+
+def model(name: str, dtype: str) -> Any:
+    """A model's parameters on the `meta` device. Of a Hugging Face model, only the config is read."""
+    if name in MODELS:
+        shapes = MODELS[name]().items()
+        return [(k, torch.empty(s, dtype=getattr(torch, dtype), device="meta")) for k, s in shapes]
+    try:
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = getattr(transformers, (config.architectures or [""])[0], None)
+        with torch.device("meta"):
+            built = kind(config) if kind else transformers.AutoModel.from_config(config)
+    except (ImportError, OSError, ValueError) as error:
+        raise oc.ConfigurationError(
+            f"The model {name!r} is none of {', '.join(MODELS)}, and transformers cannot build "
+            f"it: {str(error).splitlines()[0]}"
+        ) from None
+    return built.to(getattr(torch, dtype))

@@ -1,0 +1,1 @@
+"""`oc.explain`: what the compiler made of a rule, as text, JSON and a page."""
