@@ -155,6 +155,37 @@ def _materialize_broadcasts(module: torch.fx.GraphModule) -> None:
     module.recompile()
 
 
+@contextlib.contextmanager
+def _whole_vectors() -> Iterator[None]:
+    """Have C++ kernels reinterpret and number a vector at once, where Inductor goes by lanes."""
+    from torch._inductor.codegen.cpp import CppVecKernel, CppVecOverrides
+    from torch._inductor.virtualized import V
+
+    bitcast_by_lanes, arange_by_lanes = CppVecOverrides.to_dtype_bitcast, CppVecKernel.arange
+
+    def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+        if {dtype, src_dtype} != {torch.float32, torch.int32}:
+            return bitcast_by_lanes(x, dtype, src_dtype)
+        lane = "float" if src_dtype == torch.float32 else "int32_t"
+        memory = f"alignas(64) {lane} lanes[decltype({x})::size()]; {x}.store(lanes);"
+        return f"[&]{{ {memory} return {V.kernel._get_vec_type(dtype)}::loadu(lanes); }}()"
+
+    def arange(kernel: Any, index: Any, stride: Any) -> Any:
+        if index.dtype != torch.int32:
+            return arange_by_lanes(kernel, index, stride)
+        vector = kernel._get_vec_type(index.dtype)
+        code = f"{vector}({index}) + {vector}::arange(0, {stride})"
+        result = kernel.cse.generate(kernel.compute, code)
+        result.dtype, result.is_vec = index.dtype, True
+        return result
+
+    with (
+        mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(to_dtype_bitcast)),
+        mock.patch.object(CppVecKernel, "arange", arange),
+    ):
+        yield
+
+
 class _SourceOnly(BaseException):
     """Stops Inductor once it has written its code."""
 
@@ -274,6 +305,7 @@ def lower(
         _detach_from_mutations(module)
         if device.type == "cpu":
             _materialize_broadcasts(module)
+            stack.enter_context(_whole_vectors())
         elif source_only:  # a build without CUDA cannot trace for it, but Inductor can write for it
             if not torch.cuda.is_available():
                 stack.enter_context(_imagined_gpu())

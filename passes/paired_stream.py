@@ -21,11 +21,13 @@ def paired_stream(graph: RuleGraph) -> None:
 
     Before:          nu′ = β·nu + (1 − β)·g²;  v = nu′
     With a pair:     nu′ = β·nu + (1 − β)·s;   v = max(where(nu′ ≤ 0, f², nu′), floor)
-    Without a pair:  nu′ = β·nu + (1 − β)·g²;  v = where(nu′ < 0, max(f², floor), nu′)
+    After a pair:    nu′ = β·nu + (1 − β)·g²;  v = where(nu′ < 0, max(f², floor), nu′)
 
-    Only an earlier pair can make a moment negative, so the last line needs no flag in the state.
-    A step with a pair has no correction.
+    A step with a pair has no correction. A state that never took one has no negative moment, and
+    is spared the test.
     """
+    if not (graph.target.paired or graph.target.after_pair):
+        return
     moments = graph.find(marks.second_moment)
     takers = [moment for moment in moments if moment.node.kwargs["fallback"] is not None]
     if graph.target.paired:

@@ -1,6 +1,7 @@
 """The flat layout: `{path: value}`, for a functional state or any pytree that holds some.
 
     format, rule, step      the format's version, the rule's name, the optimizer's count
+    paired                  whether the state has taken a paired stream
     steps/LEAF              a leaf's own count
     state/NAME/LEAF         a leaf's state
     inner/NAME/...          the state of a base from another library
@@ -58,6 +59,7 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
     visit(Entry(f"{prefix}format", "", values.VERSION, "format"))
     visit(Entry(f"{prefix}rule", "", node.rule, "rule"))
     step = visit(Entry(f"{prefix}step", "", node.step, "count"))
+    paired = visit(Entry(f"{prefix}paired", "", node.paired))
     tree, columns = tree_of(node), {}
     for name, column in memory_of(node).columns.items():
         head, role = ("steps/", "count") if name == "step" else (f"state/{_part(name)}/", "value")
@@ -66,7 +68,7 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
             for leaf_name, value in zip(tree.names, column, strict=True)
         ]
     inner = {k: _map(visit, v, f"{prefix}inner/{_part(k)}/") for k, v in node.inner.items()}
-    return state_of(node.rule, step, tree, Memory(columns), node.shapes, inner)
+    return state_of(node.rule, step, paired, tree, Memory(columns), node.shapes, inner)
 
 
 def _entries(state: Any) -> dict[str, Entry]:

@@ -98,6 +98,8 @@ def translate(
     # Opake's SGD has no count. A buffer in use shows that the first step is over.
     counts = counts or [int(any(map(_any, fields["", "trace"].values())))]
     result["step"] = step = max(values.count("The step", count) for count in counts)
+    moments = [v for k, v in result.items() if re.match(r"state/(inner\.)?(nu|v_g)/", k)]
+    result["paired"] = any(isinstance(v, Tensor) and _any(v < 0) for v in moments)
     leaves = {path.split("/", 2)[2] for path in result if path.startswith("state/")}
     if not renamed or not leaves:
         leaves = set(tree.names)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["VERSION"]
 
 RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
-NAMES, INNER = "opake_names", "opake_inner"
+PAIRED, NAMES, INNER = "opake_paired", "opake_names", "opake_inner"
 TRAIN_PARAM = "train_param"
 
 
@@ -97,8 +97,8 @@ def as_state(optimizer: CompiledOptimizer, everything: bool = False) -> State:
     slots = dict.fromkeys(name for state in states.values() for name in state)
     memory = Memory({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
     shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
-    step = optimizer.param_groups[0][STEP]
-    return state_of(optimizer._opt.recipe.name, step, tree, memory, shapes, _inner(optimizer))
+    step, paired = (optimizer.param_groups[0][key] for key in (STEP, PAIRED))
+    return state_of(optimizer._opt.recipe.name, step, paired, tree, memory, shapes, _inner(optimizer))
 
 
 class Loader:
@@ -134,7 +134,7 @@ class Loader:
             self.states.append(own if own["step"] else {"step": 0})
         self.inner = state.inner
         return [
-            group | {STEP: state.step, "params": list(range(len(group["params"])))}
+            group | {STEP: state.step, PAIRED: state.paired, "params": list(range(len(group["params"])))}
             for group in self.optimizer.param_groups
         ]
 
@@ -170,7 +170,7 @@ class Loader:
         for ours, group in zip(optimizer.param_groups, theirs, strict=True):
             if is_torchs:
                 group = torch_optim.translate_group(self.rule, ours, group)
-                group |= {STEP: max(steps, default=0), TRAINING: True}
+                group |= {STEP: max(steps, default=0), TRAINING: True, PAIRED: False}
             else:
                 values.check_version(group.get(FORMAT))
                 if group[RULE] != self.rule:

@@ -150,11 +150,11 @@ def _body(module: Callable[..., Any], plan: _Plan, *operands: Tensor) -> Sequenc
             value = value.sum(-1)
         elif output.mark is marks.worker_mean and has_workers:
             value = value.mean(0)
-        elif output.stochastic:
+        if output.stochastic:
             rounded = round_stochastically(value.detach(), random_bits(value, operands[-1], at))
             value = rounded + (value - value.detach()) if value.requires_grad else rounded
-        # A result must not be a view of an operand that is about to be overwritten.
-        value = value & value if value.dtype == torch.bool else value * 1
+        else:  # a result must not be a view of an operand that is about to be overwritten
+            value = value & value if value.dtype == torch.bool else value * 1
         results.append(value.to(output.dtype))
     if not plan.destinations:
         return results

@@ -73,7 +73,7 @@ class _Functional:
         memory = self.engine.initial(leaves, flat, hypers)
         bases = foreign.bases_of(p for _, _, p in self.engine.leaf_programs(leaves, hypers))
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
-        return state_of(self.recipe.name, 0, tree, memory, shapes, inner)
+        return state_of(self.recipe.name, 0, False, tree, memory, shapes, inner)
 
     @_torch.outside_torch_compile
     def update(
@@ -114,7 +114,8 @@ class _Functional:
             squares = tree.flatten(streams.squares, "squared gradients")
             tensors[SQUARES] = leaves.checked_beside(grads, squares, workers)
         sigmas = gradients.sigmas(streams.sigma, tree.paths, grads)
-        inputs = Inputs(tensors, sigmas, self.engine.resolve([self.recipe.defaults], state.step))
+        hypers = self.engine.resolve([self.recipe.defaults], state.step)
+        inputs = Inputs(tensors, sigmas, hypers, state.paired)
 
         mode = Mode.REUSE_STATE if inplace else Mode.PURE
         mode = Mode.DIFFERENTIABLE if _is_differentiated(inputs, memory) else mode
@@ -124,7 +125,8 @@ class _Functional:
         with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
             inner = foreign.run_bases(plan, inputs, memory, state.inner, tree, flat, workers)
         results, _ = self.engine.step(plan, inputs, memory)
-        new = state_of(state.rule, state.step + 1, tree, memory, state.shapes, inner)
+        paired = state.paired or SQUARES in tensors
+        new = state_of(state.rule, state.step + 1, paired, tree, memory, state.shapes, inner)
         return tree.unflatten(results), new
 
     def _leaves(self, tree: Tree, shapes: Any, tensors: list[Any], what: str, lead: int) -> Leaves:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.checkpoints import optimizer as checkpoints
-from opake_compile.checkpoints.optimizer import FORMAT, RULE, STEP, TRAIN_PARAM, TRAINING
+from opake_compile.checkpoints.optimizer import FORMAT, PAIRED, RULE, STEP, TRAIN_PARAM, TRAINING
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import check_arguments
 from opake_compile.compiler.program import Program
@@ -73,7 +73,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
         self._opt, self._inner = opt, dict[str, Any]()
         params, self._aliases = find_parameters(model)
         self._reset()
-        own = {RULE: opt.recipe.name, FORMAT: checkpoints.VERSION, STEP: 0, TRAINING: True}
+        own = {RULE: opt.recipe.name, FORMAT: checkpoints.VERSION, STEP: 0, TRAINING: True, PAIRED: False}
         super().__init__(params, opt.recipe.defaults | own)
 
     def _reset(self) -> None:
@@ -107,7 +107,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
         group = self.param_groups[-1]
         try:
             group["params"] = list(dict.fromkeys(group["params"]))
-            group.update({key: self.param_groups[0][key] for key in (STEP, TRAINING)})
+            group.update({key: self.param_groups[0][key] for key in (STEP, TRAINING, PAIRED)})
             check_arguments(self._opt.recipe, self._hypers()[-1:])
             self._programs(lambda param: param.requires_grad)
         except Exception:
@@ -203,7 +203,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
         if streams.squares is not None:
             squares = model.matcher.match(streams.squares, "squared gradients")[0]
             tensors[SQUARES] = self._leaves.checked_beside(grads, squares, options.workers)
-        inputs = Inputs(tensors, gradients.sigmas(streams.sigma, paths, grads), self._hypers())
+        sigmas = gradients.sigmas(streams.sigma, paths, grads)
+        inputs = Inputs(tensors, sigmas, self._hypers(), self.param_groups[0][PAIRED])
         if not changing:
             return
 
@@ -225,6 +226,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
                     state[name] = value
         for group in self.param_groups:
             group[STEP] += 1
+            group[PAIRED] |= SQUARES in tensors
         self._homes, self._inner = memory.homes, inner
         self._last_step = diagnostics.LastStep(step.exchanges.totals, step.counts, inputs.hypers)
 

@@ -21,6 +21,7 @@ class State:
     Attributes:
         rule: The name of the rule.
         step: The number of updates so far.
+        paired: Whether any of them brought a paired stream.
         steps: A pytree of each leaf's own count, which lags where it had no gradient.
         slots: A pytree for each name of state, with `None` where a leaf has none.
         shapes: The shape of each parameter at `init`, by name.
@@ -29,6 +30,7 @@ class State:
 
     rule: str
     step: int
+    paired: bool
     steps: Any
     slots: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
@@ -68,11 +70,11 @@ def memory_of(state: State) -> Memory:
 
 
 def state_of(
-    rule: str, step: int, tree: Tree, memory: Memory, shapes: Any, inner: dict[str, Any]
+    rule: str, step: int, paired: bool, tree: Tree, memory: Memory, shapes: Any, inner: dict[str, Any]
 ) -> State:
     """A state that remembers where its tensors lie side by side."""
     trees = {name: tree.unflatten(column) for name, column in memory.columns.items()}
-    state = State(rule, step, trees.pop("step"), trees, shapes, inner)
+    state = State(rule, step, paired, trees.pop("step"), trees, shapes, inner)
     vars(state).update(_tree=tree, _homes=memory.homes)
     return state
 
@@ -81,15 +83,15 @@ def _flatten(state: State) -> tuple[list[Any], Any]:
     """Only tensors are children, so that `vmap` and `tree_map` leave the counts alone."""
     leaves, spec = optree.tree_flatten((state.steps, state.slots, state.inner), none_is_leaf=True)
     others = tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    rest = (state.rule, state.step, tuple(state.shapes.items()), spec, others)
+    rest = (state.rule, state.step, state.paired, tuple(state.shapes.items()), spec, others)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rest
 
 
 def _unflatten(tensors: Any, rest: Any) -> State:
-    rule, step, shapes, spec, others = rest
+    rule, step, paired, shapes, spec, others = rest
     children = iter(tensors)
     steps, slots, inner = spec.unflatten([next(children) if x is ... else x for x in others])
-    return State(rule, step, steps, slots, dict(shapes), inner)
+    return State(rule, step, paired, steps, slots, dict(shapes), inner)
 
 
 _torch.register_pytree_node(State, _flatten, _unflatten)

@@ -57,6 +57,7 @@ class Target:
     Attributes:
         in_place: The result is the new parameter, and not the update.
         paired: The step brings a private estimate of the squared gradient.
+        after_pair: An earlier step did, so a second moment may be negative.
         has_params: The caller gives the parameters, which `update` does not insist on.
         workers: The number of workers, or `None` if the rule was given none.
         sharded_axes: The leaf's axes that are split over processes.
@@ -67,6 +68,7 @@ class Target:
     stochastic_rounding: bool = True
     in_place: bool = False
     paired: bool = False
+    after_pair: bool = False
     has_params: bool = True
     workers: int | None = None
     sharded_axes: frozenset[int] = frozenset()

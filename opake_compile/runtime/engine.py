@@ -100,6 +100,7 @@ class Engine:
         details = {
             "in_place": mode == Mode.IN_PLACE,
             "paired": SQUARES in inputs.tensors,
+            "after_pair": inputs.after_pair and SQUARES not in inputs.tensors,
             "has_params": PARAM in inputs.tensors,
         }
         key = (leaves, mode, *details.values(), *[hypers.structure for hypers in inputs.hypers])

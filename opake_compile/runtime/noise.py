@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -22,6 +23,16 @@ def derive_key(*parts: int | str) -> bytes:
     return hashlib.sha256(json.dumps(["opake_compile.gaussian", *parts]).encode()).digest()
 
 
+def _sin_pi(x: Tensor) -> Tensor:
+    """`sin(πx)` for `|x| ≤ ½`, to the last bit or two. Library sines cost three times as much."""
+    terms = 7 if x.dtype == torch.float32 else 11
+    total: Any = 0.0
+    for k in reversed(range(terms)):
+        total = total * (x * x) + (-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1)
+    result: Tensor = total * x
+    return result
+
+
 def _box_muller(radial: Tensor, angular: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
     """Two independent normals from two random integers.
 
@@ -31,8 +42,10 @@ def _box_muller(radial: Tensor, angular: Tensor, first: Tensor, second: Tensor) 
     unit = 2.0 ** (1 - 8 * radial.dtype.itemsize)
     uniform = (radial.to(first.dtype) + 0.5).abs() * unit
     radius = (-2 * uniform.log()).sqrt()
-    angle = angular.to(first.dtype) * (math.pi * unit)
-    results = radius * angle.cos(), radius * angle.sin()
+    # The angle covers half a turn, and the sign of the first integer picks which half.
+    angle = (angular.to(first.dtype) + 0.5) * (unit / 2)
+    signed = torch.where(radial.to(first.dtype) < 0, -radius, radius)
+    results = signed * _sin_pi(0.5 - angle.abs()), radius * _sin_pi(angle)
     first.copy_(results[0])
     second.copy_(results[1])
     return []

@@ -44,11 +44,13 @@ class Inputs:
     Attributes:
         tensors: The gradients, and the parameters and further streams if there are any.
         hypers: One entry for each parameter group.
+        after_pair: The state has taken a paired stream before.
     """
 
     tensors: dict[Source, list[Any]]
     sigmas: list[Number]
     hypers: list[Hypers]
+    after_pair: bool = False
 
 
 class Step:
