@@ -120,7 +120,8 @@ _SETTINGS: dict[str, Any] = {
 }
 _SIDE_BY_SIDE = {
     "combo_kernels": True,
-    "combo_kernels_autotune": 0,
+    # At 0, a joined reduction gets one block of 1024 × 256 elements, whatever its sizes.
+    "combo_kernels_autotune": 1,
     # Its estimate counts results that are written in place as new memory, and refuses to join.
     "combo_kernel_peak_memory_pct_threshold": None,
 }

@@ -98,7 +98,9 @@ def as_state(optimizer: CompiledOptimizer, everything: bool = False) -> State:
     memory = Memory({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
     shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
     step, paired = (optimizer.param_groups[0][key] for key in (STEP, PAIRED))
-    return state_of(optimizer._opt.recipe.name, step, paired, tree, memory, shapes, _inner(optimizer))
+    return state_of(
+        optimizer._opt.recipe.name, step, paired, tree, memory, shapes, _inner(optimizer)
+    )
 
 
 class Loader:
@@ -134,7 +136,8 @@ class Loader:
             self.states.append(own if own["step"] else {"step": 0})
         self.inner = state.inner
         return [
-            group | {STEP: state.step, PAIRED: state.paired, "params": list(range(len(group["params"])))}
+            group
+            | {STEP: state.step, PAIRED: state.paired, "params": list(range(len(group["params"])))}
             for group in self.optimizer.param_groups
         ]
 

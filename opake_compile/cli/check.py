@@ -22,7 +22,10 @@ Params = dict[str, torch.Tensor]
 def _random(shapes: Any, seed: int, opt: Any = None) -> Params:
     generator = torch.Generator().manual_seed(seed)
     lead = (opt.recipe.options.workers,) if opt and opt.recipe.options.workers else ()
-    return {k: torch.randn(lead + s, dtype=torch.float64, generator=generator) for k, s in shapes.items()}
+    return {
+        k: torch.randn(lead + s, dtype=torch.float64, generator=generator)
+        for k, s in shapes.items()
+    }
 
 
 def _train(opt: Any, params: Params, steps: range, saved: Any = None) -> Any:
@@ -54,7 +57,11 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
     tracked = [name for name in state.slots if name.endswith("_phi")]
 
     def mean(new: Any, name: str) -> float:
-        values = [torch.as_tensor(v, dtype=torch.float64).mean() for v in new.slots[name].values() if v is not None]
+        values = [
+            torch.as_tensor(v, dtype=torch.float64).mean()
+            for v in new.slots[name].values()
+            if v is not None
+        ]
         return float(torch.stack(values).mean())
 
     _, quiet = opt.update(zeros, state, params=params, noise_stddev=0.0)
@@ -70,7 +77,9 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
             phi = mean(moments[0], name) - mean(quiet, name)
             ratios[name].append(gap / phi if phi else 1.0 if gap == 0 else math.inf)
     results = {name: torch.tensor(values) for name, values in ratios.items()}
-    passed = all(abs(r.mean() - 1) <= 0.01 + 5 * r.std() / math.sqrt(len(r)) for r in results.values())
+    passed = all(
+        abs(r.mean() - 1) <= 0.01 + 5 * r.std() / math.sqrt(len(r)) for r in results.values()
+    )
     figures = ", ".join(f"{name} {float(r.mean()):.3f}" for name, r in results.items())
     return passed, f"measured over derived variance: {figures}"
 
@@ -80,7 +89,12 @@ def _fitting_shapes(opt: Any) -> dict[str, tuple[int, ...]]:
     recipe, shapes, refusal = opt.recipe, {}, None
     for name, shape in _SHAPES.items():
         try:
-            trace(recipe, recipe.resolve(recipe.defaults, 0), shape, Target(workers=recipe.options.workers))
+            trace(
+                recipe,
+                recipe.resolve(recipe.defaults, 0),
+                shape,
+                Target(workers=recipe.options.workers),
+            )
             shapes[name] = shape
         except UnfitLeaf as error:
             refusal = error
@@ -95,14 +109,21 @@ def run(rule: str, options: dict[str, Any]) -> bool:
     shapes, recipe = _fitting_shapes(opt), opt.recipe
     target = Target(workers=recipe.options.workers)
     hypers = recipe.resolve(recipe.defaults, 0)
-    honoured = {o for shape in shapes.values() for o in trace(recipe, hypers, shape, target).honoured}
+    honoured = {
+        o for shape in shapes.values() for o in trace(recipe, hypers, shape, target).honoured
+    }
     if "key" in honoured:
         options = {"key": 0} | options  # so that two runs draw the same noise
-    compiled, eager = (inputs.optimizer(rule, options | {"backend": b}) for b in ("inductor", "eager"))
+    compiled, eager = (
+        inputs.optimizer(rule, options | {"backend": b}) for b in ("inductor", "eager")
+    )
     results = []
 
     def report(name: str, passed: bool | None, detail: str) -> None:
-        print(f"{'skip' if passed is None else 'ok' if passed else 'FAIL':<5} {name}: {detail}", flush=True)
+        print(
+            f"{'skip' if passed is None else 'ok' if passed else 'FAIL':<5} {name}: {detail}",
+            flush=True,
+        )
         results.append(passed is not False)
 
     unbroken, reference, resumed = (_random(shapes, 0) for _ in range(3))
@@ -123,7 +144,9 @@ def run(rule: str, options: dict[str, Any]) -> bool:
         report("noise correction", None, "the rule has no second moment")
         return all(results)
     try:
-        corrected = inputs.optimizer(rule, options | {"noise_bias_correction": True, "backend": "eager"})
+        corrected = inputs.optimizer(
+            rule, options | {"noise_bias_correction": True, "backend": "eager"}
+        )
         report("noise correction", *_variance(corrected, shapes))
     except oc.RuleError as error:
         report("noise correction", False, " ".join(str(error).split()))

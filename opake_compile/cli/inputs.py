@@ -38,7 +38,9 @@ def _factory(name: str) -> Any:
             raise oc.ConfigurationError(f"{file} raised {type(error).__name__}: {error}") from None
         where = f"{file} has"
     if attribute not in rules:
-        raise oc.ConfigurationError(f"There is no rule {attribute!r}. {where}: {', '.join(rules) or 'none'}.")
+        raise oc.ConfigurationError(
+            f"There is no rule {attribute!r}. {where}: {', '.join(rules) or 'none'}."
+        )
     return rules[attribute]
 
 
@@ -74,7 +76,9 @@ def options(words: Sequence[str]) -> dict[str, Any]:
         except oc.ConfigurationError:
             raise
         except (SyntaxError, ValueError):
-            raise oc.ConfigurationError(f"Cannot read {word!r}. Write NAME=VALUE, as in lr=0.1.") from None
+            raise oc.ConfigurationError(
+                f"Cannot read {word!r}. Write NAME=VALUE, as in lr=0.1."
+            ) from None
     return result
 
 

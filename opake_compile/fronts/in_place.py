@@ -73,7 +73,13 @@ class CompiledOptimizer(torch.optim.Optimizer):
         self._opt, self._inner = opt, dict[str, Any]()
         params, self._aliases = find_parameters(model)
         self._reset()
-        own = {RULE: opt.recipe.name, FORMAT: checkpoints.VERSION, STEP: 0, TRAINING: True, PAIRED: False}
+        own = {
+            RULE: opt.recipe.name,
+            FORMAT: checkpoints.VERSION,
+            STEP: 0,
+            TRAINING: True,
+            PAIRED: False,
+        }
         super().__init__(params, opt.recipe.defaults | own)
 
     def _reset(self) -> None:

@@ -70,7 +70,13 @@ def memory_of(state: State) -> Memory:
 
 
 def state_of(
-    rule: str, step: int, paired: bool, tree: Tree, memory: Memory, shapes: Any, inner: dict[str, Any]
+    rule: str,
+    step: int,
+    paired: bool,
+    tree: Tree,
+    memory: Memory,
+    shapes: Any,
+    inner: dict[str, Any],
 ) -> State:
     """A state that remembers where its tensors lie side by side."""
     trees = {name: tree.unflatten(column) for name, column in memory.columns.items()}

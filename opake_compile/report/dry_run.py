@@ -66,7 +66,9 @@ class Counter(Machine):
     def all_reduce(self, tensor: Tensor, group: Any) -> None:
         self.collectives += 1
 
-    def prepare(self, function: Function, operands: Sequence[Tensor], run: Run, rows: list[int]) -> Call:
+    def prepare(
+        self, function: Function, operands: Sequence[Tensor], run: Run, rows: list[int]
+    ) -> Call:
         bucket, device = run.bucket, run.bucket.leaf.device
         stage, _, destinations = bucket.kernels[run.stage]
         language, source = "Python", stage.module.code.strip()

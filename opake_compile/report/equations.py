@@ -90,7 +90,10 @@ class Printer:
         taken: dict[str, Node] = {}
         for node in sorted(nodes, key=lambda n: (n.op != "placeholder", n not in self.names)):
             label = node.meta.get("label")
-            numbered = (f"{label or 'e'}{str(n).translate(_SUBSCRIPTS)}" for n in itertools.count(1 + bool(label)))
+            numbered = (
+                f"{label or 'e'}{str(n).translate(_SUBSCRIPTS)}"
+                for n in itertools.count(1 + bool(label))
+            )
             wishes = itertools.chain([self.names.get(node), label], numbered)
             self.names[node] = name = next(w for w in wishes if w and w not in taken)
             taken[name] = node

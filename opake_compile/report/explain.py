@@ -20,7 +20,9 @@ from opake_compile.report.report import Bucket, Cost, Listing, Report
 from opake_compile.tracing.recipe import Recipe
 
 
-def explain(opt: Any, params: Any = None, *, target: str | None = None, inplace: bool = True) -> Report:
+def explain(
+    opt: Any, params: Any = None, *, target: str | None = None, inplace: bool = True
+) -> Report:
     """What the compiler makes of an optimizer for a model. Nothing is stepped or changed.
 
     Args:
@@ -42,10 +44,14 @@ def explain(opt: Any, params: Any = None, *, target: str | None = None, inplace:
         lambda p: p.requires_grad or optimizer._has_started(p) or not has_frozen
     )
     for at, leaf in enumerate(leaves.items):
-        if leaf is not None and leaf.device.type != (target or leaf.device.type.replace("meta", "cpu")):
+        if leaf is not None and leaf.device.type != (
+            target or leaf.device.type.replace("meta", "cpu")
+        ):
             device = torch.device("cuda:0" if target == "cuda" else "cpu")
             leaves.items[at] = leaf._replace(device=device)
-    plan, counter, state_bytes = dry_run(recipe, leaves, hypers, Mode.IN_PLACE if inplace else Mode.PURE)
+    plan, counter, state_bytes = dry_run(
+        recipe, leaves, hypers, Mode.IN_PLACE if inplace else Mode.PURE
+    )
 
     graphs: dict[str, Graph] = {}
     of_program: dict[Program, Graph] = {}
@@ -73,7 +79,14 @@ def explain(opt: Any, params: Any = None, *, target: str | None = None, inplace:
         graphs=list(graphs.values()),
         buckets=buckets,
         kernels=used,
-        cost=Cost(state_bytes, counter.bytes_moved, len(used), launches, counter.collectives, counter.uploads),
+        cost=Cost(
+            state_bytes,
+            counter.bytes_moved,
+            len(used),
+            launches,
+            counter.collectives,
+            counter.uploads,
+        ),
     )
 
 

@@ -75,7 +75,10 @@ def describe_graph(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target)
         now = printer.equations(graph)
         before = passes[-1].equations if passes else now
         old, new = set(map(str, before)), set(map(str, now))
-        added, removed = [e for e in now if str(e) not in old], [e for e in before if str(e) not in new]
+        added, removed = (
+            [e for e in now if str(e) not in old],
+            [e for e in before if str(e) not in new],
+        )
         passes.append(Pass(name, now, added, removed, _module(graph)))
 
     graph = build_graph(recipe, hypers, shape, target, observe)

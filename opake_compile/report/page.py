@@ -46,7 +46,13 @@ class _Sources:
         return [
             (
                 Path(file).name,
-                _highlight(textwrap.dedent(text), PythonLexer(), linespans=f"source{at}", linenos="inline", linenostart=first),
+                _highlight(
+                    textwrap.dedent(text),
+                    PythonLexer(),
+                    linespans=f"source{at}",
+                    linenos="inline",
+                    linenostart=first,
+                ),
             )
             for at, (file, first, text) in enumerate(self.listings)
         ]
@@ -82,7 +88,14 @@ def _status(equation: Equation, step: Pass) -> str:
 
 def _drawing(step: Pass, sources: _Sources) -> Markup:
     graph = pygraphviz.AGraph(name="rule", directed=True, ranksep=0.28, nodesep=0.2, bgcolor="none")
-    graph.node_attr.update(shape="box", style="rounded,filled", fontname="Courier", fontsize=11, height=0.3, margin="0.12,0.05")
+    graph.node_attr.update(
+        shape="box",
+        style="rounded,filled",
+        fontname="Courier",
+        fontsize=11,
+        height=0.3,
+        margin="0.12,0.05",
+    )
     graph.edge_attr.update(arrowsize=0.6, color="#8a94a3")
     shown = [e for e in (*step.equations, *step.removed) if _status(e, step)]
     nodes = {e.name: f"n{at}" for at, e in enumerate(shown) if not e.result}

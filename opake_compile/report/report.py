@@ -139,7 +139,9 @@ class Report:
                 changed = step.added or step.removed or step is graph.passes[0]
                 parts.append(_section(f"After {step.name}", lines if changed else ["no change"]))
             parts.append(_section("Stages", graph.stages))
-        parts += [_section(f"Bucket: {b}", [*b.kernels, *map(repr, b.leaves)]) for b in self.buckets]
+        parts += [
+            _section(f"Bucket: {b}", [*b.kernels, *map(repr, b.leaves)]) for b in self.buckets
+        ]
         parts += [_section(f"{k.name} ({k.language})", [k.source]) for k in self.kernels]
         return "\n\n".join(parts)
 
@@ -147,14 +149,22 @@ class Report:
         """Everything, as JSON."""
 
         def step(done: Pass) -> dict[str, Any]:
-            lists = {key: list(map(str, getattr(done, key))) for key in ("equations", "added", "removed")}
+            lists = {
+                key: list(map(str, getattr(done, key))) for key in ("equations", "added", "removed")
+            }
             return {"name": done.name, **lists, "code": done.graph_module.code.strip()}
 
         graphs = [
-            {"leaves": g.leaves, "passes": list(map(step, g.passes)), "stages": list(map(asdict, g.stages))}
+            {
+                "leaves": g.leaves,
+                "passes": list(map(step, g.passes)),
+                "stages": list(map(asdict, g.stages)),
+            }
             for g in self.graphs
         ]
-        head = {key: getattr(self, key) for key in ("rule", "arguments", "leaves", "elements", "source")}
+        head = {
+            key: getattr(self, key) for key in ("rule", "arguments", "leaves", "elements", "source")
+        }
         tables = {key: list(map(asdict, getattr(self, key))) for key in ("buckets", "kernels")}
         return json.dumps({**head, "graphs": graphs, **tables, "cost": asdict(self.cost)}, indent=1)
 
@@ -163,20 +173,28 @@ class Report:
         try:
             from opake_compile.report.page import render
         except ModuleNotFoundError as error:
-            raise ConfigurationError(f"The page needs {error.name}. Install the `html` extra.") from None
+            raise ConfigurationError(
+                f"The page needs {error.name}. Install the `html` extra."
+            ) from None
         return render(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as .html, .json or .txt, by the suffix of the path."""
         writers = {".html": self.to_html, ".json": self.to_json, ".txt": self.text}
         if Path(path).suffix not in writers:
-            raise ConfigurationError(f"The path must end in {', '.join(writers)}; got {str(path)!r}.")
+            raise ConfigurationError(
+                f"The path must end in {', '.join(writers)}; got {str(path)!r}."
+            )
         Path(path).write_text(writers[Path(path).suffix](), encoding="utf-8")
 
     def _repr_html_(self) -> str:
         page = html.escape(self.to_html())
-        return f'<iframe sandbox="allow-scripts" srcdoc="{page}" width="100%" height="800"></iframe>'
+        return (
+            f'<iframe sandbox="allow-scripts" srcdoc="{page}" width="100%" height="800"></iframe>'
+        )
 
 
 def _at_most(most: int, items: list[Any]) -> list[Any]:
-    return items if len(items) <= most else [*items[: most - 1], f"… and {len(items) - most + 1} more"]
+    return (
+        items if len(items) <= most else [*items[: most - 1], f"… and {len(items) - most + 1} more"]
+    )

@@ -26,7 +26,9 @@ class Machine:
         """The device for the tensors of leaves that are on this one."""
         return device
 
-    def prepare(self, function: Function, operands: Sequence[Tensor], run: Any, rows: list[int]) -> Call:
+    def prepare(
+        self, function: Function, operands: Sequence[Tensor], run: Any, rows: list[int]
+    ) -> Call:
         """What to call with these operands. Any compiling happens here, and not in the call.
 
         `rows` says which of the run's pieces the operands are.

@@ -1,0 +1,108 @@
+"""The `opake-compile` command."""
+
+import json
+from unittest import mock
+
+import pytest
+from helpers import ROOT
+from table import TABLE
+
+from opake_compile.cli import main
+from opake_compile.passes import noise_variance
+
+RULES = ROOT / "examples/rules.py"
+FAULTY = """
+import opake_compile as oc
+
+@oc.rule
+def branches(g, p, state):
+    return g if g.sum() > 0 else -g
+
+@oc.rule
+def of_a_sign(g, p, state):
+    return g / (1 + state.second_moment("v", g.sign(), 0.9))
+
+@oc.rule
+def diverges(g, p, state):
+    return (-g.abs()).sqrt()
+"""
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "faulty.py").write_text(FAULTY)
+
+    def run(*words):
+        status = main(words)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_list(run):
+    status, out, _ = run("list")
+    names = {line.partition("(")[0] for line in out.splitlines() if not line.startswith(" ")}
+    assert (status, names) == (0, {row.name for row in TABLE} | {"schedule_free", "clip21_sgd2m"})
+
+
+def test_explain_with_options_and_files(run, tmp_path):
+    status, out, _ = run("explain", "adamw", "lr=0.5", "--model", "gpt2", "--html", "x.html", "noise_bias_correction=True", "--json", "x.json")
+    assert status == 0 and "lr=0.5" in out and "148 leaves, 124,439,808 elements" in out
+    assert "<svg" in (tmp_path / "x.html").read_text("utf-8")
+    assert json.loads((tmp_path / "x.json").read_text("utf-8"))["cost"]["state_bytes"] == 8 * 124_439_808
+
+
+def test_explain_a_file_for_cuda_shows_progress(run):
+    pytest.importorskip("triton")
+    status, out, err = run("explain", f"{RULES}:adabelief", "--target", "cuda", "--dtype", "float16", "--json")
+    assert status == 0 and "@triton.jit" in json.loads(out)["kernels"][0]["source"] and "Compiling" in err
+
+
+def test_explain_a_hugging_face_model_under_a_wrapper(run):
+    status, out, _ = run("explain", "schedule_free", "base=adamw(lr=0.1, backend=eager)", "--model", "distilbert/distilgpt2")
+    assert status == 0 and "76 leaves, 81,912,576 elements" in out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["adamx"], "no rule 'adamx'. Built in are: adadelta"),
+        (["adamax"], "torchopt.adamax"),
+        (["sgd"], "missing a required argument: 'lr'"),
+        (["adamw", "lr=-1"], "lr must be at least 0"),
+        (["adamw", "rate=1"], "unexpected keyword argument 'rate'"),
+        (["adamw", "lr"], "Write NAME=VALUE"),
+        (["adamw", "lr=print(1)"], "no rule 'print'"),
+        (["adamw", "--model", "./nowhere"], "'./nowhere' is none of mlp"),
+        (["adamw", "backend=eager", "--html", "no/folder.html"], "No such file"),
+        (["missing.py:rule"], "FileNotFoundError"),
+        (["faulty.py:other"], "faulty.py has: branches, of_a_sign"),
+        (["faulty.py:branches"], "line 6 return g if g.sum() > 0 else -g"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, words, message):
+    status, out, err = run("explain", *words)
+    assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+@pytest.mark.parametrize(
+    ("words", "verdicts"),
+    [
+        ([f"{RULES}:adabelief"], "ok ok ok"),
+        (["adadelta"], "ok ok ok"),
+        (["clip21_sgd2m", "lr=0.1", "beta1=0.5", "beta2=0.5", "tau=1", "noise_stddev=1"], "ok ok skip"),
+        (["faulty.py:of_a_sign"], "ok ok FAIL"),
+        (["faulty.py:diverges"], "FAIL FAIL skip"),
+    ],
+)
+def test_check(run, words, verdicts):
+    status, out, _ = run("check", *words)
+    assert [line.split()[0] for line in out.splitlines()] == verdicts.split(), out
+    assert status == ("FAIL" in verdicts)
+
+
+def test_check_finds_a_correction_that_is_wrong(run):
+    with mock.patch.dict(noise_variance.__globals__, coefficient=lambda x: 1):
+        status, out, _ = run("check", f"{RULES}:adabelief")
+    assert status == 1 and "FAIL  noise correction" in out and "0.81" in out

@@ -1,0 +1,78 @@
+"""What only a GPU can show. `make test-gpu` runs this beside the optimizer table."""
+
+import pytest
+import torch
+from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, no_sync, tensors
+
+import opake_compile as oc
+from opake_compile.optimizers import adamw, clip21_sgd2m, sgd
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU = torch.device("cuda")
+SHAPES = {"bias": (7,), "odd": (401, 333), **{f"w{at}": (512, 256 + 16 * at) for at in range(11)}}
+OPTIONS = {"update_rms_clip": 0.5, **CORRECTED}
+
+
+def on_gpu(tree, but=()):
+    return {name: tensor if name in but else tensor.to(GPU) for name, tensor in tree.items()}
+
+
+def expected(steps):
+    ours = InPlace(adamw(0.1, **OPTIONS, **EAGER), tensors(0, SHAPES))
+    for step in range(steps):
+        ours.step(tensors(step % 3 + 1, SHAPES), noise_stddev=0.5)
+    return ours.params
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_lr_and_sigma_as_device_tensors(front):
+    lr, sigma = torch.tensor([0.1, 0.5], dtype=torch.float64, device=GPU)
+    ours = front(adamw(lr, **OPTIONS), on_gpu(tensors(0, SHAPES)))
+    grads = [on_gpu(tensors(step + 1, SHAPES)) for step in range(3)]
+    with no_sync(GPU):
+        for step in grads:
+            ours.step(step, noise_stddev=sigma)
+    close(ours.params, expected(3))
+
+
+def test_a_host_that_runs_ahead_on_a_side_stream():
+    ours = InPlace(adamw(0.1, **OPTIONS), on_gpu(tensors(0, SHAPES)))
+    grads, stream = [on_gpu(tensors(step + 1, SHAPES)) for step in range(3)], torch.cuda.Stream()
+    ours.step(grads[0], noise_stddev=0.5)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), no_sync(GPU):
+        torch.cuda._sleep(2**31)
+        for step in range(1, 10):
+            ours.step({name: grad.clone() for name, grad in grads[step % 3].items()}, noise_stddev=0.5)
+    stream.synchronize()
+    close(ours.params, expected(10))
+
+
+def test_a_model_over_cpu_and_gpu_has_one_rms():
+    ours = InPlace(adamw(0.1, **OPTIONS), on_gpu(tensors(0, SHAPES), but=("bias", "w0")))
+    for step in range(3):
+        ours.step(on_gpu(tensors(step + 1, SHAPES), but=("bias", "w0")), noise_stddev=0.5)
+    close(ours.params, expected(3))
+
+
+def test_a_parameter_that_is_not_aligned():
+    whole = torch.zeros(2**18 + 1, device=GPU)
+    oc.compile(sgd(1.0), [whole[1:]]).step(grads=[torch.ones_like(whole)[1:]])
+    assert whole[0] == 0 and (whole[1:] == -1).all()
+
+
+def test_a_leaf_of_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB")
+    param = torch.zeros(2**31 + 48, dtype=torch.float16, device=GPU)
+    grad = torch.ones_like(param)
+    grad[-1] = 2
+    oc.compile(sgd(1.0), [param]).step(grads=[grad])
+    assert param[:-1].min() == param[:-1].max() == -1 and param[-1] == -2
+
+
+def test_noise_is_drawn_on_the_device():
+    ours = InPlace(clip21_sgd2m(1.0, 1.0, 1.0, 1.0, 2.0), [torch.zeros(10**6, device=GPU)])
+    with no_sync(GPU):
+        ours.step([torch.zeros(10**6, device=GPU)])
+    assert ours.params[0].std().item() == pytest.approx(2, rel=0.01)
