@@ -29,7 +29,7 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     print(f"torch {torch.__version__} on {args.device}, {torch.get_num_threads()} threads")
-    print("median [quartiles], and ratio to the first row")
+    print("median [quartiles], and the median ratio to the first row")
     for suite in args.suites or SUITES:
         run, models = SUITES[suite]
         for model in args.models or models:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import operator
 import re
 import statistics
 import time
@@ -66,7 +67,7 @@ class Job:
     def race(
         self, steps: dict[str, Callable[[], Any]], moved: dict[str, int] | None = None
     ) -> dict[str, float]:
-        """Time the steps in turn, print each beside the first, and give the medians.
+        """Time the steps in turn, print each beside the first, and give those ratios.
 
         Each turn is two calls, of which the first is dropped: it would pay for the cache and the
         threads that the contender before it left behind.
@@ -81,16 +82,21 @@ class Job:
                     step()
                 times[name].append(self.timed(step))
             rounds += 1
-        medians = {name: statistics.median(values) for name, values in times.items()}
-        for name, median in medians.items():
+        ratios = {}
+        for name, values in times.items():
+            median = statistics.median(values)
             low, _, high = statistics.quantiles(times[name], n=4)
-            ratio = median / next(iter(medians.values()))
+            # The machine's speed drifts, so each time is compared with one of its own round.
+            ratio = statistics.median(
+                map(operator.truediv, times[name], next(iter(times.values())))
+            )
+            ratios[name] = ratio
             rate = moved[name] / median / 1e9 if moved and name in moved else None
             text = f"{median * 1e3:9.2f} ms [{low * 1e3:.2f}, {high * 1e3:.2f}]  ×{ratio:.2f}"
             text += f"  {rate:.1f} GB/s" if rate else ""
             text += f"  first step {first[name]:.1f} s"
             self.report(name, text, ms=median * 1e3, ratio=ratio, gb_per_s=rate, first=first[name])
-        return medians
+        return ratios
 
     def peak_growth(self, work: Callable[[], Any]) -> int:
         """The most bytes that were held during `work`, beyond those held before it."""

@@ -73,16 +73,16 @@ def rules(job: Job) -> None:
     yardstick = fused(params)
     for name in job.rules or RULES:
         step, optimizer = in_place(RULES[name](oc.optimizers), params)
-        first = job.timed(step)
+        job.report(f"{name}: compiling", f"{job.timed(step):9.1f} s")
         moved = {FUSED: must_move(params, yardstick), name: must_move(params, optimizer)}
         steps = {FUSED: yardstick.step, name: step}
         if "opake" in job.peers:
             steps[f"opake {name}"] = functional(RULES[name](opake.optimizers), params)
         times = job.race(steps, moved)
         per_byte = times[name] / moved[name] / (times[FUSED] / moved[FUSED])
-        gain = times.get(f"opake {name}", float("nan")) / times[name]
-        text = f"×{per_byte:.2f} per byte, {gain:.1f} times Opake's speed, first step {first:.1f} s"
-        job.report(f"{name}: summary", text, per_byte=per_byte, gain=gain, first=first)
+        gain = times[f"opake {name}"] / times[name] if "opake" in job.peers else None
+        text = f"×{per_byte:.2f} per byte" + (f", {gain:.1f} times Opake's speed" if gain else "")
+        job.report(f"{name}: summary", text, per_byte=per_byte, gain=gain)
         del steps, step, optimizer
         if name == "adafactor":
             _memory(job, name, RULES[name](oc.optimizers), params)

@@ -6,10 +6,10 @@ import itertools
 import statistics
 from typing import Any
 
-import digits
 import torch
 from matplotlib.figure import Figure
 
+import digits
 import opake_compile as oc
 from opake_compile.optimizers import clip21_noise_stddev, clip21_sgd2m
 
@@ -63,7 +63,10 @@ def main(out: str, steps: int) -> None:
         stddev = clip21_noise_stddev(epsilon, DELTA, steps, TAU)
         shared = {"tau": TAU, "noise_stddev": stddev, "workers": WORKERS, "key": 0}
         grids = {
-            "clip21_sgd2m": [clip21_sgd2m(lr, 0.5, beta, **shared) for lr, beta in itertools.product(rates, (0.01, 0.1))],
+            "clip21_sgd2m": [
+                clip21_sgd2m(lr, 0.5, beta, **shared)
+                for lr, beta in itertools.product(rates, (0.01, 0.1))
+            ],
             "clipped_sgd": [clipped_sgd(lr, **shared) for lr in rates],
         }
         title = f"digits, ε = {epsilon:g}" if stddev else "digits, no noise"

@@ -7,8 +7,6 @@ import statistics
 import time
 from typing import Any
 
-import budget
-import digits
 import opake.optimizers
 import torchopt
 from opake.dpsgd.clipping import clipped_grad
@@ -17,6 +15,8 @@ from opake.dpsgd.sampling import PoissonSampler
 from opake.random import fold_in, key
 from tqdm import tqdm
 
+import budget
+import digits
 import opake_compile as oc
 
 EPSILON, DELTA, BATCH, STEPS, LR = 3.0, 1e-5, 128, 200, 0.01
@@ -81,5 +81,7 @@ def main(seed: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=secrets.randbits(63), help="a known seed is not private")
+    parser.add_argument(
+        "--seed", type=int, default=secrets.randbits(63), help="a known seed is not private"
+    )
     main(parser.parse_args().seed)

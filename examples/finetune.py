@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import budget
 import opake.optimizers
 import peft
 import torch
@@ -26,6 +25,7 @@ from opake.random import fold_in, key
 from torch import Tensor
 from tqdm import tqdm
 
+import budget
 import opake_compile as oc
 
 MODEL, DELTA = "distilbert/distilgpt2", 1e-5
@@ -45,7 +45,9 @@ def records(text: str, length: int) -> tuple[Tensor, Tensor]:
     paragraphs = [" ".join(part.split()) for part in text.split("\n\n") if len(part.split()) > 1]
     if len(paragraphs) < 2:
         raise SystemExit("The text needs several paragraphs, with a blank line between them.")
-    batch = tokenizer(paragraphs, max_length=length, truncation=True, padding="max_length", return_tensors="pt")
+    batch = tokenizer(
+        paragraphs, max_length=length, truncation=True, padding="max_length", return_tensors="pt"
+    )
     return batch.input_ids, batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
 
 
@@ -54,7 +56,9 @@ def main(args: argparse.Namespace) -> None:
     tokens, labels = records(text, args.length)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="eager")
     if not args.full:
-        config = peft.LoraConfig(r=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True)
+        config = peft.LoraConfig(
+            r=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True
+        )
         model = peft.get_peft_model(model, config)
     params = {k: p.detach() for k, p in model.eval().named_parameters() if p.requires_grad}
 
@@ -71,7 +75,9 @@ def main(args: argparse.Namespace) -> None:
     batches = PoissonSampler(tokens, rate, args.steps, key=fold_in(key(args.seed), 1))
 
     lr = args.lr or (1e-4 if args.full else 1e-3)
-    optimizer = oc.compile(oc.optimizers.adamw(lr, noise_bias_correction=True, relative_floor=1.0), params)
+    optimizer = oc.compile(
+        oc.optimizers.adamw(lr, noise_bias_correction=True, relative_floor=1.0), params
+    )
     # Opake's optimizer steps a copy with the same gradients, only to be timed.
     peer = opake.optimizers.adamw(lr, noise_bias_correction=True)
     copy = {name: param.clone() for name, param in params.items()}
@@ -92,7 +98,11 @@ def main(args: argparse.Namespace) -> None:
     print(f"{len(tokens):,} records; ε = {epsilon:.2f} at δ = {DELTA:g}. A median step:")
     median = {part: statistics.median(seconds) for part, seconds in SECONDS.items()}
     for whose in ("Opake's", "ours"):
-        parts = {"clipping": median["clipping"], "noise": median["noise"], "optimizer": median[whose]}
+        parts = {
+            "clipping": median["clipping"],
+            "noise": median["noise"],
+            "optimizer": median[whose],
+        }
         total = sum(parts.values())
         shares = ", ".join(f"{part} {seconds / total:.1%}" for part, seconds in parts.items())
         print(f"  with {whose + ':':<9}{total * 1e3:7.0f} ms  ({shares})")
@@ -110,5 +120,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=8, help="expected records in a step")
     parser.add_argument("--length", type=int, default=32, help="tokens kept of each record")
     parser.add_argument("--lr", type=float)
-    parser.add_argument("--seed", type=int, default=secrets.randbits(63), help="a known seed is not private")
+    parser.add_argument(
+        "--seed", type=int, default=secrets.randbits(63), help="a known seed is not private"
+    )
     main(parser.parse_args())

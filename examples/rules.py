@@ -16,7 +16,7 @@ import opake_compile as oc
 def adabelief(
     g: Any, p: Any, state: Any, lr: Any = 1e-3, betas: Any = (0.9, 0.999), eps: float = 1e-12
 ) -> Any:
-    """AdaBelief (arXiv:2010.07468). The compiler finds that `g − m` has the noise variance β₁²σ²."""
+    """AdaBelief (arXiv:2010.07468). The compiler finds that `g − m` has noise variance β₁²σ²."""
     m = state.ema("m", g, betas[0])
     s = state.second_moment("s", g - m, betas[1], debias=True, plus=eps / (1 - betas[1]))
     return -lr * oc.direction(m / (1 - betas[0] ** state.step) / (s.sqrt() + eps))

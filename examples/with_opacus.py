@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import digits
 import opacus
 import torch
 from torch.utils.data import DataLoader
 
+import digits
 import opake_compile as oc
 
 

@@ -1,6 +1,6 @@
 """Schedule-free AdamW under Hugging Face's `Trainer`, on distilgpt2 with LoRA. It adds no DP.
 
-    python examples/with_trainer.py FOLDER
+python examples/with_trainer.py FOLDER
 """
 
 import argparse

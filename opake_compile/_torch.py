@@ -100,7 +100,8 @@ class SizesDoNotFit(Exception):
 
 
 _NEVER = 1 << 20
-_SUM_BLOCK = 4096
+# Inductor guards its choice of whether to sum in blocks, but either code is right for any length.
+_SUM_GUARD = re.compile(r" (>|<=) 4096$| (>=|<) 4097$")
 _SETTINGS: dict[str, Any] = {
     # The runtime has checked every operand, and these cost more than a small kernel.
     "size_asserts": False,
@@ -219,6 +220,7 @@ def _imagined_gpu() -> Iterator[None]:
         (torch.cuda, "current_device", 0),
         (CudaInterface, "get_device_properties", h100),
         (CudaInterface, "get_compute_capability", 90),
+        (CudaInterface, "is_bf16_supported", True),
         (_triton, "has_triton", True),
         (scheduler, "has_triton", True),
         (_triton, "triton_hash_with_backend", "none"),
@@ -261,6 +263,7 @@ def lower(
         side_by_side: Launch independent Triton kernels as one.
         source_only: Write the code and build nothing. The device need not exist.
     """
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.source import ConstantSource
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
@@ -294,7 +297,7 @@ def lower(
                 for o in operands
             ]
 
-        with fake, torch._dispatch.python.enable_python_dispatcher():
+        with fake, enable_python_dispatcher():
             inputs = examples(torch.device("cpu") if source_only else device)
             trace = make_fx(lambda *args: function(*args[len(sizes) :]), select_decomp_table())
             try:
@@ -322,8 +325,7 @@ def lower(
             call, text = compiled.current_callable, compiled.source_code
         except _SourceOnly as stopped:
             call, text = _not_built, stopped.args[0]
-    # Inductor guards its choice to sum in blocks, but that code is right for short sums too.
-    guards = [g.expr for g in shapes.guards if not str(g.expr).endswith(f" > {_SUM_BLOCK}")]
+    guards = [guard.expr for guard in shapes.guards if not _SUM_GUARD.search(str(guard.expr))]
 
     def accepts(actual: Sequence[int]) -> bool:
         values = list(zip(symbols, actual, strict=True))

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
-
 from opake_compile.graph import marks, ops
 from opake_compile.graph.form import NUMBER
 from opake_compile.graph.graph import RuleGraph
@@ -73,7 +71,7 @@ def _subtract(moment: Value, phi: Value, v: Value) -> Any:
     signal = v - phi
     signal.node.meta["label"] = "signal"
     if absolute is None and relative is None:
-        return torch.where(signal > 0, signal, v)
+        return signal.where(signal > 0, v)
     if relative is None:
         return signal.clamp_min(absolute)
     floor = relative * phi

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 
-import torch
-
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
@@ -75,7 +73,7 @@ def _with_fallback(moment: Value, paired: bool) -> Value:
         return x.clamp_min(floor) if isinstance(floor, Value) or floor else x
 
     if paired:
-        result = floored(torch.where(moment.operand <= 0, stand_in, moment))
+        result = floored(stand_in.where(moment.operand <= 0, moment))
     else:
-        result = torch.where(moment.operand < 0, floored(stand_in), moment)
+        result = floored(stand_in).where(moment.operand < 0, moment)
     return moment.graph.mark(marks.noise_free, result)

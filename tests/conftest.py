@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
 from ranks import Ranks
 
 settings.register_profile(

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tempfile
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -20,6 +21,8 @@ def _join(function, rank, count, store, args):
         result = function(*args)
         dist.barrier()
         return result
+    except pytest.fail.Exception as failure:  # it is no Exception, so it would kill the process
+        raise AssertionError(str(failure)) from failure
     finally:
         dist.destroy_process_group()
 

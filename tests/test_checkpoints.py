@@ -7,6 +7,8 @@ import opake.serialization
 import pytest
 import torch
 import torchopt
+
+import opake_compile as oc
 from helpers import (
     CORRECTED,
     EAGER,
@@ -27,11 +29,9 @@ from helpers import (
     through_disk,
     train,
 )
-from table import EVERYTHING_ON, TABLE, Case
-
-import opake_compile as oc
 from opake_compile.optimizers import adam, adamw, lion, schedule_free
 from opake_compile.serialization import from_state_dict, state_dict
+from table import EVERYTHING_ON, TABLE, Case
 
 pytestmark = pytest.mark.usefixtures("float64")
 ADAMW = adamw(**CORRECTED, **EAGER)
@@ -80,6 +80,20 @@ def test_a_checkpoint_of_opakes_goes_on_with_the_same_numbers(case, front):
     ours = front(case.make(oc.optimizers, **EAGER), theirs.params)
     ours.load(through_disk(opake.serialization.state_dict(theirs.state)))
     close(*(train(run, range(7, 12), grads).params for run in (ours, theirs)))
+
+
+@pytest.mark.parametrize("given", [list, lambda params: [{"params": params}]])
+def test_opakes_sgd_goes_by_position_also_past_ten_leaves(given):
+    def grads(step):
+        return list(torch.arange(24.0).view(12, 2) + step)
+
+    theirs = train(Functional(opake.optimizers.sgd(0.1, 0.9), grads(0)), 2, grads)
+    optimizer = oc.compile(
+        oc.optimizers.sgd(0.1, 0.9, **EAGER), given(params := clone(theirs.params))
+    )
+    optimizer.load_state_dict(opake.serialization.state_dict(theirs.state))
+    optimizer.step(grads=grads(0))
+    close(params, train(theirs, 1, grads).params)
 
 
 def test_opakes_functions_round_trip_our_state():
@@ -200,7 +214,7 @@ DAMAGE = {
     "'nu' of 'wide' must have shape": lambda saved: saved["state"][3].update(nu=torch.ones(2)),
     "step of 'wide' must be a count": lambda saved: saved["state"][3].update(step=0.5),
     "no state for 'wide'": lambda saved: saved["state"].pop(3),
-    "is a dict": lambda saved: saved.clear(),
+    "is empty": lambda saved: saved.clear(),
 }
 
 

@@ -4,11 +4,11 @@ import json
 from unittest import mock
 
 import pytest
-from helpers import ROOT
-from table import TABLE
 
+from helpers import ROOT
 from opake_compile.cli import main
 from opake_compile.passes import noise_variance
+from table import TABLE
 
 RULES = ROOT / "examples/rules.py"
 FAULTY = """
@@ -47,20 +47,46 @@ def test_list(run):
 
 
 def test_explain_with_options_and_files(run, tmp_path):
-    status, out, _ = run("explain", "adamw", "lr=0.5", "--model", "gpt2", "--html", "x.html", "noise_bias_correction=True", "--json", "x.json")
+    status, out, _ = run(
+        "explain",
+        "adamw",
+        "lr=0.5",
+        "--model",
+        "gpt2",
+        "--html",
+        "x.html",
+        "noise_bias_correction=True",
+        "--json",
+        "x.json",
+    )
     assert status == 0 and "lr=0.5" in out and "148 leaves, 124,439,808 elements" in out
     assert "<svg" in (tmp_path / "x.html").read_text("utf-8")
-    assert json.loads((tmp_path / "x.json").read_text("utf-8"))["cost"]["state_bytes"] == 8 * 124_439_808
+    assert (
+        json.loads((tmp_path / "x.json").read_text("utf-8"))["cost"]["state_bytes"]
+        == 8 * 124_439_808
+    )
 
 
 def test_explain_a_file_for_cuda_shows_progress(run):
     pytest.importorskip("triton")
-    status, out, err = run("explain", f"{RULES}:adabelief", "--target", "cuda", "--dtype", "float16", "--json")
-    assert status == 0 and "@triton.jit" in json.loads(out)["kernels"][0]["source"] and "Compiling" in err
+    status, out, err = run(
+        "explain", f"{RULES}:adabelief", "--target", "cuda", "--dtype", "float16", "--json"
+    )
+    assert (
+        status == 0
+        and "@triton.jit" in json.loads(out)["kernels"][0]["source"]
+        and "Compiling" in err
+    )
 
 
 def test_explain_a_hugging_face_model_under_a_wrapper(run):
-    status, out, _ = run("explain", "schedule_free", "base=adamw(lr=0.1, backend=eager)", "--model", "distilbert/distilgpt2")
+    status, out, _ = run(
+        "explain",
+        "schedule_free",
+        "base=adamw(lr=0.1, backend=eager)",
+        "--model",
+        "distilbert/distilgpt2",
+    )
     assert status == 0 and "76 leaves, 81,912,576 elements" in out
 
 
@@ -91,7 +117,10 @@ def test_a_mistake_gets_one_line(run, words, message):
     [
         ([f"{RULES}:adabelief"], "ok ok ok"),
         (["adadelta"], "ok ok ok"),
-        (["clip21_sgd2m", "lr=0.1", "beta1=0.5", "beta2=0.5", "tau=1", "noise_stddev=1"], "ok ok skip"),
+        (
+            ["clip21_sgd2m", "lr=0.1", "beta1=0.5", "beta2=0.5", "tau=1", "noise_stddev=1"],
+            "ok ok skip",
+        ),
         (["faulty.py:of_a_sign"], "ok ok FAIL"),
         (["faulty.py:diverges"], "FAIL FAIL skip"),
     ],

@@ -5,6 +5,8 @@ import math
 import dp_accounting
 import pytest
 import torch
+
+import opake_compile as oc
 from helpers import (
     EAGER,
     FRONTS,
@@ -18,8 +20,6 @@ from helpers import (
     through_disk,
     train,
 )
-
-import opake_compile as oc
 from opake_compile.optimizers import clip21_epsilon, clip21_noise_stddev, clip21_sgd2m
 
 pytestmark = pytest.mark.usefixtures("float64")

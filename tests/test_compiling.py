@@ -1,14 +1,15 @@
 """What is compiled, how often, and what a step allocates."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
-from helpers import CORRECTED, EAGER, FRONTS, SHAPES, InPlace, close, noised, python, tensors, train
 
 import opake_compile as oc
+from helpers import CORRECTED, EAGER, FRONTS, SHAPES, InPlace, close, noised, python, tensors, train
 from opake_compile import _torch
-from opake_compile.compiler import lowering
+from opake_compile.compiler import kernels, lowering
 from opake_compile.optimizers import adafactor, adamw, schedule_free
 
 
@@ -69,10 +70,12 @@ def test_fifty_models_all_run_compiled(rule, compiles, monkeypatch):
     assert compiles() == first
 
 
-def test_two_thousand_leaves_share_one_kernel(compiles):
+def test_two_thousand_leaves_share_one_kernel_a_stage_also_from_a_warm_cache(compiles):
     params = [torch.ones(1 + at % 50, 1 << at % 8) for at in range(2000)]
-    oc.compile(adamw(), params).step(grads=[p.clone() for p in params])
-    assert compiles() <= 1 and all((param < 1).all() for param in params)
+    for _ in range(2):
+        with mock.patch.dict(kernels._FUNCTIONS, clear=True):
+            oc.compile(adamw(update_rms_clip=1.0), params).step(grads=[p.clone() for p in params])
+    assert compiles() == 2 * 2 and all((param < 1).all() for param in params)
 
 
 @pytest.mark.parametrize("front", FRONTS)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, no_sync, tensors
 
 import opake_compile as oc
+from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, no_sync, tensors
 from opake_compile.optimizers import adamw, clip21_sgd2m, sgd
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -43,7 +43,9 @@ def test_a_host_that_runs_ahead_on_a_side_stream():
     with torch.cuda.stream(stream), no_sync(GPU):
         torch.cuda._sleep(2**31)
         for step in range(1, 10):
-            ours.step({name: grad.clone() for name, grad in grads[step % 3].items()}, noise_stddev=0.5)
+            ours.step(
+                {name: grad.clone() for name, grad in grads[step % 3].items()}, noise_stddev=0.5
+            )
     stream.synchronize()
     close(ours.params, expected(10))
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from helpers import CORRECTED, EAGER, InPlace, same, tensors, train
 
+from helpers import CORRECTED, EAGER, InPlace, same, tensors, train
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, lion, schedule_free, sgd
 
 

@@ -4,6 +4,8 @@ import opake.optimizers
 import pytest
 import torch
 import torchopt
+
+import opake_compile as oc
 from helpers import (
     CORRECTED,
     EAGER,
@@ -16,8 +18,6 @@ from helpers import (
     tensors,
     train,
 )
-
-import opake_compile as oc
 from opake_compile import optimizers
 
 pytestmark = pytest.mark.usefixtures("float64")

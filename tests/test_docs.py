@@ -5,15 +5,17 @@ import runpy
 import shlex
 
 import pytest
-from helpers import ROOT
 
+from helpers import ROOT
 from opake_compile.cli import main
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 def run_python(page, folder):
@@ -39,7 +41,11 @@ def test_shell_blocks(page, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for line in "".join(blocks(page, "sh")).splitlines():
         command, *words = shlex.split(line, comments=True)
-        assert all((ROOT / word.partition(":")[0]).exists() for word in words if word.startswith("examples/"))
+        assert all(
+            (ROOT / word.partition(":")[0]).exists()
+            for word in words
+            if word.startswith("examples/")
+        )
         if command == "opake-compile":
             assert main(words) == 0
         elif command == "make":

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+
+import opake_compile as oc
+from cautious import cautious
 from helpers import (
     CORRECTED,
     EAGER,
@@ -16,11 +19,8 @@ from helpers import (
     tensors,
     train,
 )
-from table import EVERYTHING_ON
-
-import opake_compile as oc
-from cautious import cautious
 from rules import adabelief, lamb, muon
+from table import EVERYTHING_ON
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -67,6 +67,14 @@ def test_muon_matches_torchs(monkeypatch):
     close(ours.params, params)
     with pytest.raises(oc.ConfigurationError, match="(?s)muon takes matrices.*'bias'"):
         oc.compile(muon(), torch.nn.Linear(2, 2))
+
+
+def test_the_cautious_pass_leaves_the_state_alone():
+    runs = [
+        Functional(oc.optimizers.sgd(0.1, 0.9, passes=p, **EAGER), tensors(0))
+        for p in ([], [cautious])
+    ]
+    close(*(train(run, 3).state.trace for run in runs))
 
 
 def test_the_cautious_pass_masks_the_direction():

@@ -20,7 +20,10 @@ def test_fine_tuning_on_a_text_of_ones_own(tmp_path):
     (tmp_path / "text.txt").write_bytes(text.encode("utf-8-sig"))
     options = ["--steps", 3, "--batch", 2, "--length", 8, "--seed", 0, "--out", tmp_path / "out"]
     out = python("examples/finetune.py", "--text", tmp_path / "text.txt", *options)
-    assert "30 records" in out and len(re.findall(r"clipping \S+%, noise \S+%, optimizer \S+%", out)) == 2
+    assert (
+        "30 records" in out
+        and len(re.findall(r"clipping \S+%, noise \S+%, optimizer \S+%", out)) == 2
+    )
     assert (tmp_path / "out/adapter_model.safetensors").exists()
 
 
@@ -31,7 +34,15 @@ def test_clip21_beside_clipped_sgd(tmp_path):
 
 
 def test_torchrun():
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+    ]
     out = python(*launch, "examples/across_ranks.py", GLOO_SOCKET_IFNAME="lo")
     assert number(r"accuracy ([\d.]+)%", out) > 80
 

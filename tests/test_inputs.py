@@ -5,6 +5,8 @@ import math
 import opake.types
 import pytest
 import torch
+
+import opake_compile as oc
 from helpers import (
     CORRECTED,
     EAGER,
@@ -19,8 +21,6 @@ from helpers import (
     tensors,
     train,
 )
-
-import opake_compile as oc
 from opake_compile import optimizers
 
 CLIP21 = {"lr": 0.1, "beta1": 0.5, "beta2": 0.5, "tau": 1.0}

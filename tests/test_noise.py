@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from helpers import EAGER, FRONTS, Functional, clone, close, differ, same, tensors
 from scipy import stats
 
 import opake_compile as oc
+from helpers import EAGER, FRONTS, Functional, clone, close, differ, same, tensors
 from opake_compile.runtime import noise
 
 KEY = bytes(range(32))

@@ -1,18 +1,18 @@
 """Under Opacus, the rule is told the σ of the noise that is really in `.grad`."""
 
-import digits
 import opacus
 import pytest
 import torch
 import torch.distributed as dist
-import with_opacus
-from helpers import CORRECTED, EAGER, clone, close, differ, same
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from opacus.schedulers import ExponentialNoise
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch.utils.data import DataLoader, TensorDataset
 
+import digits
 import opake_compile as oc
+import with_opacus
+from helpers import CORRECTED, EAGER, clone, close, differ, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
 
@@ -41,12 +41,21 @@ def assert_sigma_is_the_noise(optimizer):
     assert float(state["v"]) ** 0.5 == pytest.approx(state["v_phi"] ** 0.5, rel=0.01)
 
 
-ADAPTIVE = {"target_unclipped_quantile": 0.5, "clipbound_learning_rate": 0.5, "unclipped_num_std": 1.0}
+ADAPTIVE = {
+    "target_unclipped_quantile": 0.5,
+    "clipbound_learning_rate": 0.5,
+    "unclipped_num_std": 1.0,
+}
 KINDS = {
     "DPOptimizer": {},
     "DPOptimizer, summed": {"loss_reduction": "sum"},
     "DPPerLayerOptimizer": {"clipping": "per_layer", "max_grad_norm": [0.3]},
-    "AdaClipDPOptimizer": {"clipping": "adaptive", "max_clipbound": 10.0, "min_clipbound": 0.01, **ADAPTIVE},
+    "AdaClipDPOptimizer": {
+        "clipping": "adaptive",
+        "max_clipbound": 10.0,
+        "min_clipbound": 0.01,
+        **ADAPTIVE,
+    },
     "DPOptimizerFastGradientClipping": {"grad_sample_mode": "ghost"},
 }
 ACROSS_RANKS = {
@@ -59,7 +68,11 @@ ACROSS_RANKS = {
 
 def measure(kind):
     torch.manual_seed(dist.get_rank() if kind in ACROSS_RANKS else 0)
-    options = KINDS.get(kind) if kind in KINDS else ACROSS_RANKS[kind] | {"wrap": DifferentiallyPrivateDistributedDataParallel}
+    options = (
+        KINDS.get(kind)
+        if kind in KINDS
+        else ACROSS_RANKS[kind] | {"wrap": DifferentiallyPrivateDistributedDataParallel}
+    )
     engine, _, optimizer, loader, backward = private(meter(**CORRECTED, **EAGER), **options)
     assert type(optimizer).__name__ == kind.partition(",")[0]
     scheduler = ExponentialNoise(optimizer, gamma=0.8)
@@ -92,7 +105,9 @@ def test_sigma_with_accumulation():
 
 def test_sigma_with_virtual_batches():
     _, _, optimizer, loader, backward = private(meter(**CORRECTED, **EAGER))
-    with BatchMemoryManager(data_loader=loader, max_physical_batch_size=5, optimizer=optimizer) as parts:
+    with BatchMemoryManager(
+        data_loader=loader, max_physical_batch_size=5, optimizer=optimizer
+    ) as parts:
         for batch in parts:
             optimizer.zero_grad()
             backward(*batch)
@@ -123,7 +138,9 @@ def test_a_scheduler_on_the_wrapper_reaches_the_kernels_also_after_a_load():
 
 
 def test_train_and_eval_are_forwarded():
-    _, model, optimizer, loader, _ = private(oc.optimizers.schedule_free(oc.optimizers.adam(**EAGER)))
+    _, model, optimizer, loader, _ = private(
+        oc.optimizers.schedule_free(oc.optimizers.adam(**EAGER))
+    )
     with_opacus.epoch(model, optimizer, loader)
     y = clone(weight := model._module.weight)
     optimizer.eval()
@@ -141,7 +158,11 @@ def test_a_wrapper_whose_noise_is_unknown_is_refused_by_name():
     with pytest.raises(oc.InputTypeError, match="cannot know the noise of a Homemade"):
         oc.attach_opacus(Homemade(inner, **settings))
     with pytest.raises(oc.InputTypeError, match="Opacus wraps a SGD"):
-        oc.attach_opacus(opacus.optimizers.DPOptimizer(torch.optim.SGD(inner.param_groups[0]["params"]), **settings))
+        oc.attach_opacus(
+            opacus.optimizers.DPOptimizer(
+                torch.optim.SGD(inner.param_groups[0]["params"]), **settings
+            )
+        )
 
 
 def test_a_step_that_skips_the_noise_is_refused():

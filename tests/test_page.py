@@ -5,15 +5,16 @@ import shutil
 
 import pytest
 import torch
-from helpers import CORRECTED, EAGER, mlp
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 import opake_compile as oc
+from helpers import CORRECTED, EAGER, mlp
 
-EVIL = "</pre></summary></title><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>&amp;\\N"
+EVIL = "</pre></summary></title><script>window.hacked = 1</script>"
+EVIL += "<img src=x onerror='window.hacked = 1'>&amp;\\N"
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,9 @@ def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync window-size=1400,1000" + " no-sandbox" * (os.geteuid() == 0)
+    flags += " disable-component-update disable-sync window-size=1400,1000" + " no-sandbox" * (
+        os.geteuid() == 0
+    )
     for flag in flags.split():
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
@@ -37,7 +40,9 @@ def show(browser, tmp_path):
     def open_page(report):
         report.save(tmp_path / "x.html")
         browser.get((tmp_path / "x.html").as_uri())
-        script = "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility())"
+        script = (
+            "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility())"
+        )
         return lambda selector: browser.execute_script(script, selector)
 
     yield open_page
@@ -51,7 +56,10 @@ def test_stepping_through_the_passes_and_following_a_node(browser, show):
     next(button for button in visible("button") if button.text == "noise_variance").click()
     next(node for node in visible(".node.added") if node.text.startswith("nu_phi′")).click()
     assert "state.second_moment" in visible(".marked")[0].text
-    fills = {visible(f".node.{kind} path")[0].value_of_css_property("fill") for kind in ("added", "changed", "same")}
+    fills = {
+        visible(f".node.{kind} path")[0].value_of_css_property("fill")
+        for kind in ("added", "changed", "same")
+    }
     assert len(fills) == 3
     browser.find_element(By.TAG_NAME, "body").send_keys(Keys.ARROW_RIGHT)
     assert any(node.text.startswith("rms") for node in visible(".node.added"))
@@ -67,7 +75,9 @@ def test_names_stay_text(browser, show):
     visible = show(oc.explain(hostile(EVIL, **EAGER), {EVIL: torch.ones(2)}))
     visible(".bucket summary")[0].click()
     assert visible(".bucket pre")[0].text == EVIL and "<script>" in visible("svg")[0].text
-    assert browser.execute_script("return [window.hacked, document.scripts.length, document.images.length]") == [None, 1, 0]
+    assert browser.execute_script(
+        "return [window.hacked, document.scripts.length, document.images.length]"
+    ) == [None, 1, 0]
 
 
 def test_adafactor_on_2000_leaves_stays_small(browser, show):
@@ -86,5 +96,7 @@ def test_in_a_notebook(browser, tmp_path):
     browser.get((tmp_path / "notebook.html").as_uri())
     browser.switch_to.frame(0)
     browser.find_elements(By.TAG_NAME, "button")[2].click()
-    assert any(node.is_displayed() for node in browser.find_elements(By.CSS_SELECTOR, ".node.added"))
+    assert any(
+        node.is_displayed() for node in browser.find_elements(By.CSS_SELECTOR, ".node.added")
+    )
     browser.switch_to.default_content()

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+
+import opake_compile as oc
 from helpers import (
     CORRECTED,
     EAGER,
@@ -16,8 +18,6 @@ from helpers import (
     tensors,
     train,
 )
-
-import opake_compile as oc
 from opake_compile.optimizers import adafactor, adamw
 
 LAYOUTS = {

@@ -8,14 +8,14 @@ import unicodedata
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import CORRECTED, EAGER, Functional, close, noised, sigma_at, tensors, train
 
 import opake_compile as oc
-from rules import adabelief
+from helpers import CORRECTED, EAGER, Functional, close, noised, sigma_at, tensors, train
 from opake_compile.graph import marks
 from opake_compile.graph.form import Target, form
 from opake_compile.passes import PASSES
 from opake_compile.report.graphs import describe_graph
+from rules import adabelief
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -55,60 +55,80 @@ def test_every_pass_has_a_snapshot():
 
 
 def test_snapshot_of_the_trace():
-    assert_expected_inline(plain(str(after("trace", small()))), """\
+    assert_expected_inline(
+        plain(str(after("trace", small()))),
+        """\
 nu' = beta*nu + (1 - beta)*square(g)
 v = second_moment(nu')
 u = direction(g / sqrt(v))
 nu <- nu'
-update <- -lr*u""")
+update <- -lr*u""",
+    )
 
 
 def test_snapshot_of_paired_stream():
-    assert_expected_inline(changes("paired_stream", small(), paired=True), """\
+    assert_expected_inline(
+        changes("paired_stream", small(), paired=True),
+        """\
 - nu' = beta*nu + (1 - beta)*square(g)
 - u = direction(g / sqrt(v))
 + nu' = beta*nu + (1 - beta)*g2
 + v2 = noise_free(max(where(nu' <= 0, g*g, v), 0.0001))
-+ u = direction(g / sqrt(v2))""")
++ u = direction(g / sqrt(v2))""",
+    )
 
 
 def test_snapshot_of_noise_variance():
-    assert_expected_inline(changes("noise_variance", small(**CORRECTED)), """\
+    assert_expected_inline(
+        changes("noise_variance", small(**CORRECTED)),
+        """\
 - u = direction(g / sqrt(v))
 + nu_phi' = beta*nu_phi + (1 - beta)*(sigma*sigma)
 + signal = v - nu_phi'
 + v2 = where(signal > 0, signal, v)
 + u = direction(g / sqrt(v2))
-+ nu_phi <- nu_phi'""")
++ nu_phi <- nu_phi'""",
+    )
 
 
 def test_snapshot_of_rms_clip():
-    assert_expected_inline(changes("rms_clip", small(update_rms_clip=1.0)), """\
+    assert_expected_inline(
+        changes("rms_clip", small(update_rms_clip=1.0)),
+        """\
 - update <- -lr*u
-+ e1 = global_sum(u*u)
-+ rms = sqrt(e1 / N)
++ squares = global_sum(u*u)
++ rms = sqrt(squares / N)
 + clip_factor = 1 / max(rms / update_rms_clip, 1)
 + u2 = u*clip_factor
-+ update <- -lr*u2""")
++ update <- -lr*u2""",
+    )
 
 
 def test_snapshot_of_drop_hints():
-    assert_expected_inline(changes("drop_hints", small()), """\
+    assert_expected_inline(
+        changes("drop_hints", small()),
+        """\
 - v = second_moment(nu')
 - u = direction(g / sqrt(v))
-+ u = g / sqrt(nu')""")
++ u = g / sqrt(nu')""",
+    )
 
 
 def test_snapshot_of_shard_sums():
-    assert_expected_inline(changes("shard_sums", centred(), sharded_axes=frozenset({0})), """\
+    assert_expected_inline(
+        changes("shard_sums", centred(), sharded_axes=frozenset({0})),
+        """\
 - centre = mean(g, 0)
 + e1 = shard_sum(sum(g, (0), False))
-+ centre = e1 / (1*shape[0])""")
++ centre = e1 / (1*shape[0])""",
+    )
 
 
 def test_snapshot_of_precision():
     text = changes("precision", small(), param_dtype=torch.bfloat16, in_place=True)
-    assert_expected_inline(text, """\
+    assert_expected_inline(
+        text,
+        """\
 - nu' = beta*nu + (1 - beta)*square(g)
 - u = g / sqrt(nu')
 - nu <- nu'
@@ -116,15 +136,19 @@ def test_snapshot_of_precision():
 + nu' = beta*nu + (1 - beta)*square(load(g))
 + u = load(g) / sqrt(nu')
 + nu <- store(nu', float32)
-+ p <- round_stochastically(load(p) + -lr*u, bfloat16)""")
++ p <- round_stochastically(load(p) + -lr*u, bfloat16)""",
+    )
 
 
 def test_snapshot_of_scalar_hoisting():
-    assert_expected_inline(changes("scalar_hoisting", small()), """\
+    assert_expected_inline(
+        changes("scalar_hoisting", small()),
+        """\
 - nu' = beta*nu + (1 - beta)*square(load(g))
 - update <- store(-lr*u, float32)
 + nu' = {beta}*nu + {1 - beta}*square(load(g))
-+ update <- store({-lr}*u, float32)""")
++ update <- store({-lr}*u, float32)""",
+    )
 
 
 def first_update(opt, g, **more):

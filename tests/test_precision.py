@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from helpers import EAGER, FRONTS, Functional, InPlace, close, same, tensors, through_disk, train
 
 import opake_compile as oc
+from helpers import EAGER, FRONTS, Functional, InPlace, close, same, tensors, through_disk, train
 from opake_compile.optimizers import adamw, sgd
 
 BF16 = torch.bfloat16
@@ -32,7 +32,7 @@ def test_3000_steps_track_float32(state_dtype):
         torch.manual_seed(0)
         for step in range(3000):
             ours.step([((0.5 + torch.randn(4096)) * (step < 1500)).to(BF16).to(dtype)])
-        return 1 - ours.params[0].float().mean(), state_of(ours, "nu").float().mean()
+        return 1 - ours.params[0].float().mean().item(), state_of(ours, "nu").float().mean().item()
 
     expected = run(torch.float32)
     assert run(BF16, state_dtype=state_dtype) == pytest.approx(expected, rel=0.02)

@@ -1,11 +1,11 @@
 """Random rules on random trees, beside a plain loop over the leaves that runs the same function."""
 
 import torch
-from helpers import FRONTS, close, tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opake_compile as oc
+from helpers import FRONTS, close, tensors
 
 OPERATIONS = {
     "add": lambda a, b, state, name: a + 0.5 * b,

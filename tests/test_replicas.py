@@ -5,12 +5,26 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import EAGER, FRONTS, SMALL, InPlace, clone, close, differ, loss_at, mlp, same, tensors, through_disk, train
-from ranks import everyones
-from table import EVERYTHING_ON
 
 import opake_compile as oc
+from helpers import (
+    EAGER,
+    FRONTS,
+    SMALL,
+    InPlace,
+    clone,
+    close,
+    differ,
+    loss_at,
+    mlp,
+    same,
+    tensors,
+    through_disk,
+    train,
+)
 from opake_compile.optimizers import adamw, clip21_sgd2m
+from ranks import everyones
+from table import EVERYTHING_ON
 
 
 def under_ddp():
@@ -35,7 +49,9 @@ def in_opakes_pattern():
     import across_ranks
 
     for case in EVERYTHING_ON:
-        with mock.patch.object(oc.optimizers, "adamw", return_value=case.make(oc.optimizers, **EAGER)):
+        with mock.patch.object(
+            oc.optimizers, "adamw", return_value=case.make(oc.optimizers, **EAGER)
+        ):
             model, optimizer, _ = across_ranks.train(steps=3)
         same(*everyones((dict(model.state_dict()), optimizer.state_dict())))
 
@@ -54,14 +70,24 @@ def own(step):
 
 def as_workers(front, noise, backend):
     options = {"lr": 0.1, "beta1": 0.5, "beta2": 0.5, "tau": 5.0, **noise}
-    ours = train(front(clip21_sgd2m(**options, process_group=dist.group.WORLD, backend=backend), tensors(0)), 5, own)
-    alone = train(front(clip21_sgd2m(**options, workers=dist.get_world_size(), **EAGER), tensors(0)), 5, stacked)
+    ours = train(
+        front(clip21_sgd2m(**options, process_group=dist.group.WORLD, backend=backend), tensors(0)),
+        5,
+        own,
+    )
+    alone = train(
+        front(clip21_sgd2m(**options, workers=dist.get_world_size(), **EAGER), tensors(0)),
+        5,
+        stacked,
+    )
     close(ours.params, alone.params)
     same(*everyones(ours.params)[:2])
 
 
 @pytest.mark.parametrize("front", FRONTS)
-@pytest.mark.parametrize(("noise", "backend"), [({}, "inductor"), ({"noise_stddev": 1.0, "key": 4}, "eager")])
+@pytest.mark.parametrize(
+    ("noise", "backend"), [({}, "inductor"), ({"noise_stddev": 1.0, "key": 4}, "eager")]
+)
 def test_ranks_as_workers_agree_with_one_process(ranks, front, noise, backend):
     ranks(3, as_workers, front, noise, backend)
 

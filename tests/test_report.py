@@ -1,13 +1,26 @@
 """The report, held against what really runs."""
 
 import json
+import math
 from unittest import mock
 
 import pytest
 import torch
-from helpers import CORRECTED, EAGER, SMALL, Functional, InPlace, clone, close, mlp, same, tensors, train
 
 import opake_compile as oc
+from helpers import (
+    CORRECTED,
+    EAGER,
+    SMALL,
+    Functional,
+    InPlace,
+    clone,
+    close,
+    mlp,
+    same,
+    tensors,
+    train,
+)
 from opake_compile.compiler.lowering import Bound
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 
@@ -16,25 +29,46 @@ CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)
 
 @pytest.mark.parametrize("inplace", [True, False])
 @pytest.mark.parametrize(
-    "opt", [CLIPPED, adafactor(**CORRECTED), schedule_free(adamw(**CORRECTED)), clip21_sgd2m(0.1, 0.5, 0.5, 1.0)], ids=lambda opt: opt.recipe.name
+    "opt",
+    [
+        CLIPPED,
+        adafactor(**CORRECTED),
+        schedule_free(adamw(**CORRECTED)),
+        clip21_sgd2m(0.1, 0.5, 0.5, 1.0),
+    ],
+    ids=lambda opt: opt.recipe.name,
 )
 def test_the_cost_is_that_of_a_real_step(opt, inplace):
     ours = train((InPlace if inplace else Functional)(opt, tensors(0)), 1)
-    report, real_call, calls, moved = oc.explain(opt, tensors(0), inplace=inplace), Bound.__call__, [], []
+    report, real_call, calls, moved = (
+        oc.explain(opt, tensors(0), inplace=inplace),
+        Bound.__call__,
+        [],
+        [],
+    )
 
     def spy(bound, table, *operands):
-        before = clone(operands)
-        results = real_call(bound, table, *operands)
+        def outputs(poisoned=None):
+            copies = [t + math.nan if t is poisoned else t.clone() for t in operands]
+            return [*real_call(bound, table, *copies), *copies]
+
+        # An operand moves twice if the kernel changes it, and NaN in it would have spread.
+        for operand, after in zip(operands, outputs()[-len(operands) :], strict=True):
+            is_read = any(t.isnan().any() for t in outputs(operand))
+            moved.extend([operand] * (1 + (is_read and not after.equal(operand))))
         calls.append(bound.lowered.source)
-        written = [now for now, then in zip(operands, before, strict=True) if not now.equal(then)]
-        moved.extend([*operands, *results, *(written if inplace else ())])
+        moved.extend(results := real_call(bound, table, *operands))
         return results
 
-    ours = train((InPlace if inplace else Functional)(opt, tensors(0)), 1)
     with mock.patch.object(Bound, "__call__", spy):
         train(ours, [1])
     state = ours.save()["state"] if inplace else ours.state.slots
-    held = [v for part in state.values() for k, v in part.items() if torch.is_tensor(v) and k != "train_param"]
+    held = [
+        v
+        for part in state.values()
+        for k, v in part.items()
+        if torch.is_tensor(v) and k != "train_param"
+    ]
     assert report.cost.state_bytes == sum(tensor.nbytes for tensor in held)
     assert report.cost.bytes_moved == sum(tensor.nbytes for tensor in moved)
     assert (report.cost.launches, report.cost.kernels) == (len(calls), len(set(calls)))
@@ -44,7 +78,12 @@ def test_the_cost_is_that_of_a_real_step(opt, inplace):
 def test_adamw_moves_seven_tensors():
     params = {"w": torch.empty(1000, 1000, device="meta")}
     cost = oc.explain(adamw(**CORRECTED), params).cost
-    assert (cost.state_bytes, cost.bytes_moved, cost.launches, cost.collectives) == (8e6, 28e6, 1, 0)
+    assert (cost.state_bytes, cost.bytes_moved, cost.launches, cost.collectives) == (
+        8e6,
+        28e6,
+        1,
+        0,
+    )
 
 
 def test_the_summary_fits_a_screen_and_uses_the_rules_names():
@@ -63,7 +102,9 @@ def test_the_text_and_the_json_have_everything(tmp_path):
     assert sorted(leaf for bucket in data["buckets"] for leaf in bucket["leaves"]) == sorted(SMALL)
     assert [stage["writes"] for stage in data["graphs"][0]["stages"]] == [False, True]
     assert "def adamw(" in data["source"] and "def adamw(" in text
-    assert all('extern "C"' in kernel["source"] for kernel in data["kernels"]) and 'extern "C"' in text
+    assert (
+        all('extern "C"' in kernel["source"] for kernel in data["kernels"]) and 'extern "C"' in text
+    )
     assert all(f"After {step['name']}" in text for step in data["graphs"][0]["passes"])
     with pytest.raises(oc.ConfigurationError, match=r"must end in \.html"):
         report.save(tmp_path / "x.pdf")
@@ -74,8 +115,12 @@ def test_the_graph_module_of_each_pass_runs():
     g, p, nu = torch.randn(3, 5, dtype=torch.float64).abs()
     inputs = {"g": g, "p": p, "nu": nu, "lr": 0.1, "alpha": 0.5, "eps": 0.25, "weight_decay": 0.0}
     for step in oc.explain(opt, [p], inplace=False).passes:
-        labels = [node.meta["label"] for node in step.graph_module.graph.find_nodes(op="placeholder")]
-        result = step.graph_module(*(torch.as_tensor(inputs[label], dtype=g.dtype) for label in labels))
+        labels = [
+            node.meta["label"] for node in step.graph_module.graph.find_nodes(op="placeholder")
+        ]
+        result = step.graph_module(
+            *(torch.as_tensor(inputs[label], dtype=g.dtype) for label in labels)
+        )
         new = (nu + g * g) / 2
         close(result, {"state": {"nu": new}, "result": -0.1 * g / (new.sqrt() + 0.25)})
 

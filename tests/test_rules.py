@@ -6,6 +6,8 @@ import pickle
 
 import pytest
 import torch
+
+import opake_compile as oc
 from helpers import (
     CORRECTED,
     EAGER,
@@ -18,8 +20,6 @@ from helpers import (
     tensors,
     train,
 )
-
-import opake_compile as oc
 
 
 def update(function, grads, steps=1, **options):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+
+import opake_compile as oc
 from helpers import (
     CORRECTED,
     EAGER,
@@ -15,8 +17,6 @@ from helpers import (
     through_disk,
     train,
 )
-
-import opake_compile as oc
 from opake_compile.optimizers import adamw, schedule_free
 
 OPT = schedule_free(adamw(0.1, **CORRECTED, **EAGER))

@@ -4,17 +4,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from cautious import cautious
-from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, fit, mlp, noised, same, tensors, train
-from ranks import everyones
-from rules import lamb, muon
-from table import EVERYTHING_ON
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 
 import opake_compile as oc
+from cautious import cautious
+from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, fit, mlp, noised, same, tensors, train
 from opake_compile.optimizers import adafactor, adamw, schedule_free
+from ranks import everyones
+from rules import lamb, muon
+from table import EVERYTHING_ON
 
 R = Replicate()
 ON_A_LINE = {
@@ -53,7 +53,9 @@ def whole(tree):
 
 def spread(tree, layout, mesh):
     return {
-        k: t if t is None or layout[k][1] is None else distribute_tensor(t, mesh, layout[k][1], src_data_rank=None)
+        k: t
+        if t is None or layout[k][1] is None
+        else distribute_tensor(t, mesh, layout[k][1], src_data_rank=None)
         for k, t in tree.items()
     }
 
@@ -76,7 +78,11 @@ def compare(make, front, layout, mesh, **options):
 def every_rule(layout, shape):
     mesh = mesh_of(*shape)
     makers = [lambda case=case, **more: case.make(oc.optimizers, **more) for case in EVERYTHING_ON]
-    makers += [lamb, lambda **more: adamw(passes=[cautious], **more), lambda **more: noisy(key=1, **more)]
+    makers += [
+        lamb,
+        lambda **more: adamw(passes=[cautious], **more),
+        lambda **more: noisy(key=1, **more),
+    ]
     for front in FRONTS:
         for make in makers:
             compare(make, front, layout, mesh, **EAGER)
@@ -92,11 +98,20 @@ def test_every_rule_on_a_two_by_two_mesh(ranks):
 
 
 def compiled():
-    mesh, layout = mesh_of(), {name: ON_A_LINE[name] for name in ("uneven", "twin", "empty", "large")}
-    compare(lambda **more: adamw(update_rms_clip=0.1, **CORRECTED, **more), InPlace, ON_A_LINE, mesh)
+    mesh, layout = (
+        mesh_of(),
+        {name: ON_A_LINE[name] for name in ("uneven", "twin", "empty", "large")},
+    )
+    compare(
+        lambda **more: adamw(update_rms_clip=0.1, **CORRECTED, **more), InPlace, ON_A_LINE, mesh
+    )
     ours = compare(lambda **more: adafactor(beta1=0.5, **CORRECTED, **more), InPlace, layout, mesh)
     state = ours.optimizer.state[ours.params["large"]]
-    assert [state[name].placements for name in ("m", "v_row", "v_col")] == [(Shard(0),), (Shard(0),), (R,)]
+    assert [state[name].placements for name in ("m", "v_row", "v_col")] == [
+        (Shard(0),),
+        (Shard(0),),
+        (R,),
+    ]
     assert state["m"].to_local().shape == ours.params["large"].to_local().shape
     same(*everyones(ours.optimizer.diagnostics()))
 
@@ -117,7 +132,13 @@ def test_replicas_of_a_dtensor_draw_the_same_noise(ranks):
 
 def collectives():
     mesh = mesh_of()
-    for opt in (adamw(**EAGER), adamw(update_rms_clip=1.0, **EAGER), adafactor(**EAGER), lamb(**EAGER), muon(**EAGER)):
+    for opt in (
+        adamw(**EAGER),
+        adamw(update_rms_clip=1.0, **EAGER),
+        adafactor(**EAGER),
+        lamb(**EAGER),
+        muon(**EAGER),
+    ):
         counts = []
         for leaves in (2, 30):
             layout = {f"w{at}": ((4 + at % 7, 5), [Shard(0)]) for at in range(leaves)}
@@ -127,7 +148,9 @@ def collectives():
                 ours.step(params)
             counts.append(sum(event.name.startswith("gloo:") for event in profile.events()))
         assert counts == [oc.explain(ours.optimizer).cost.collectives] * 2
-        assert (counts[0] == 0) == (opt.recipe.name == "adamw" and not opt.recipe.defaults["update_rms_clip"])
+        assert (counts[0] == 0) == (
+            opt.recipe.name == "adamw" and not opt.recipe.defaults["update_rms_clip"]
+        )
 
 
 def test_collectives_do_not_grow_with_the_leaves(ranks):
@@ -152,7 +175,9 @@ def test_fsdp2(ranks):
 
 
 def through_a_distributed_checkpoint(folder, saving):
-    for at, opt in enumerate([adamw(0.1, **EAGER), schedule_free(adafactor(0.1, 0.5, **CORRECTED, **EAGER))]):
+    for at, opt in enumerate(
+        [adamw(0.1, **EAGER), schedule_free(adafactor(0.1, 0.5, **CORRECTED, **EAGER))]
+    ):
         run = fsdp(opt)
         for optimizer in (run[1], (plain := oc.compile(opt, model := mlp()))):
             optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"noise_stddev": 0.02}))
@@ -162,7 +187,9 @@ def through_a_distributed_checkpoint(folder, saving):
             dcp.save(state, checkpoint_id=folder / str(at))
         else:
             dcp.load(state, checkpoint_id=folder / str(at))
-            set_state_dict(*run, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+            set_state_dict(
+                *run, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+            )
         close(whole(fit(*run, range(3, 6))), fit(model, plain, 6))
 
 

@@ -2,27 +2,34 @@
 
 import functools
 
-import digits
 import lightning
 import opake.optimizers
 import peft
 import pytest
 import torch
-import with_lightning
-import with_trainer
-from helpers import FRONTS, Functional, clone, close, differ, same
 from opake.dpftrl.noise import blt_strategy, mf_gaussian_noise
 from opake.dpsgd.clipping import clipped_grad
 from opake.random import key
 from torch.utils.data import DataLoader
 
+import digits
 import opake_compile as oc
+import with_lightning
+import with_trainer
+from helpers import FRONTS, Functional, clone, close, differ, same
 
 
 def test_trainer_evaluates_and_saves_x_and_resumes(tmp_path):
     def trainer(name):
-        settings = {"max_steps": 8, "save_steps": 4, "eval_steps": 6, "per_device_train_batch_size": 2}
-        return with_trainer.make_trainer(str(tmp_path / name), use_cpu=True, disable_tqdm=True, **settings)
+        settings = {
+            "max_steps": 8,
+            "save_steps": 4,
+            "eval_steps": 6,
+            "per_device_train_batch_size": 2,
+        }
+        return with_trainer.make_trainer(
+            str(tmp_path / name), use_cpu=True, disable_tqdm=True, **settings
+        )
 
     def adapter(run):
         return clone(peft.get_peft_model_state_dict(run.model))
@@ -54,7 +61,11 @@ def test_lightning_resumes(tmp_path):
     def fit(epochs, **more):
         model = with_lightning.Classifier()
         trainer = lightning.Trainer(
-            max_epochs=epochs, accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False
+            max_epochs=epochs,
+            accelerator="cpu",
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
         )
         trainer.fit(model, DataLoader(train, 64), **more)
         return model, trainer
@@ -71,13 +82,24 @@ def test_opakes_paired_mechanism(front):
     model, (x, y) = digits.network(), digits.load()[0].tensors
     params = clone(dict(model.named_parameters()))
     clip, clip_state = clipped_grad(
-        functools.partial(digits.loss, model), clipping_norm=1.0, normalize_by=64, batch_argnums=(1, 2), second_moment=True
+        functools.partial(digits.loss, model),
+        clipping_norm=1.0,
+        normalize_by=64,
+        batch_argnums=(1, 2),
+        second_moment=True,
     )
     noise, noise_state = mf_gaussian_noise(
-        params, blt_strategy(max_buffers=2), n_steps=8, noise_multiplier=1.0, key=key(0),
+        params,
+        blt_strategy(max_buffers=2),
+        n_steps=8,
+        noise_multiplier=1.0,
+        key=key(0),
         second_moment_strategy=blt_strategy(max_buffers=2),
     )
-    ours, oracle = front(oc.optimizers.adamw(0.01), params), Functional(opake.optimizers.adamw(0.01), params)
+    ours, oracle = (
+        front(oc.optimizers.adamw(0.01), params),
+        Functional(opake.optimizers.adamw(0.01), params),
+    )
     for batch in torch.arange(512).split(64):
         grads, clip_state = clip(ours.params, x[batch].double(), y[batch], state=clip_state)
         with pytest.raises(oc.InputTypeError, match="never noised"):

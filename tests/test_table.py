@@ -6,10 +6,10 @@ import opake.optimizers
 import optree
 import pytest
 import torch
-from helpers import FRONTS, SHAPES, Functional, close, no_sync, noised, paired, tensors, train
-from table import COMPILED, EVERY_PRODUCT, TABLE
 
 import opake_compile as oc
+from helpers import FRONTS, SHAPES, Functional, close, no_sync, noised, paired, tensors, train
+from table import COMPILED, EVERY_PRODUCT, TABLE
 
 pytestmark = pytest.mark.usefixtures("float64")
 STEPS = 30

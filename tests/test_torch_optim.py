@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
-from helpers import CORRECTED, EAGER, clone, close, differ, fit, loss_at, mlp, same, through_disk
 from torch.optim import lr_scheduler as schedulers
 
 import opake_compile as oc
+from helpers import CORRECTED, EAGER, clone, close, differ, fit, loss_at, mlp, same, through_disk
 from opake_compile.optimizers import adam, adamw, sgd
 
 TWINS = {

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torchopt
-from helpers import CORRECTED, EAGER, SMALL, Functional, close, fit, loss_at, mlp, tensors, train
 
+from helpers import CORRECTED, EAGER, SMALL, Functional, close, fit, loss_at, mlp, tensors, train
 from opake_compile import optimizers
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -7,6 +7,7 @@ that was started with TRITON_INTERPRET=1, and `build` one that was not.
 import ast
 import contextlib
 import copy
+import dataclasses
 import hashlib
 import linecache
 import re
@@ -83,7 +84,9 @@ def _host_function(source):
         "torch": SimpleNamespace(**vars(torch) | {"cuda": cuda}),
         "get_raw_stream": lambda _: 0,
         "copy_if_misaligned": lambda tensor: tensor,
-        "empty_strided_cuda": lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype),
+        "empty_strided_cuda": lambda size, stride, dtype: torch.empty_strided(
+            size, stride, dtype=dtype
+        ),
         "reinterpret_tensor": torch._C._dynamo.guards._reinterpret_tensor,
     }
     exec(compile(ast.Module([call], []), "<call>", "exec"), scope)
@@ -103,7 +106,7 @@ def interpret():
             bound = function.bind(operands, GPU, source_only=True)
             source = bound.lowered.source
             calls[source] = calls.get(source) or _host_function(source)
-            return bound._replace(lowered=bound.lowered._replace(call=calls[source]))
+            return dataclasses.replace(bound, lowered=bound.lowered._replace(call=calls[source]))
 
     def plan_for_a_gpu(recipe, leaves, *rest):
         leaves = copy.copy(leaves)

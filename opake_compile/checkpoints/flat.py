@@ -99,6 +99,8 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
     if isinstance(template, State) and opake.wrote(saved):
         saved = opake.translate(template, saved, rename is not None, strict)
     entries = _entries(template)
+    if strict and not saved and any(isinstance(e.value, Tensor) for e in entries.values()):
+        raise CheckpointError("The checkpoint is empty, and this optimizer has state.")
     for path, entry in entries.items():
         if entry.role == "format" and path in saved:
             values.check_version(saved[path])

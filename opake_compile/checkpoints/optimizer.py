@@ -14,18 +14,16 @@ import optree
 from torch import Tensor
 
 from opake_compile.checkpoints import flat, torch_optim, values
-from opake_compile.checkpoints.values import VERSION
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.fronts import foreign
-from opake_compile.fronts.state import State, memory_of, state_of
+from opake_compile.fronts.parameters import trained
+from opake_compile.fronts.state import State, memory_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree, listing
 from opake_compile.runtime.memory import Memory
 from opake_compile.tracing.recipe import Hypers
 
 if TYPE_CHECKING:
     from opake_compile.fronts.in_place import CompiledOptimizer
-
-__all__ = ["VERSION"]
 
 RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
 PAIRED, NAMES, INNER = "opake_paired", "opake_names", "opake_inner"
@@ -72,7 +70,7 @@ def completed(optimizer: CompiledOptimizer, saved: dict[str, Any]) -> dict[str, 
     for at, _, program in optimizer._programs(lambda p: p in waiting or optimizer._has_started(p)):
         if any(slot.published for slot in program.slots.values()):
             states[at].setdefault(TRAIN_PARAM, values.copy_of(model.params[at]))
-    groups = [
+    groups: list[dict[str, Any]] = [
         {key: optree.tree_map(values.copy_of, v) for key, v in group.items() if not callable(v)}
         | {NAMES: [model.names[at] for at in group["params"]]}
         for group in saved["param_groups"]
@@ -93,7 +91,9 @@ def as_state(optimizer: CompiledOptimizer, everything: bool = False) -> State:
     states = {
         n: f | optimizer.state[p] for n, p, f in zip(model.names, model.params, fresh, strict=True)
     }
-    tree = Tree(dict.fromkeys(model.names))
+    # Opake's checkpoints spell out the tree, and its SGD's go by the tree's order.
+    trees = (optimizer._tree, model.tree)
+    tree = next((t for t in trees if t and t.names == model.names), Tree(dict.fromkeys(states)))
     slots = dict.fromkeys(name for state in states.values() for name in state)
     memory = Memory({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
     shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
@@ -128,7 +128,7 @@ class Loader:
     def _read_flat(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
         state = flat.load(as_state(self.optimizer, everything=True), saved, None, strict=True)
         columns = memory_of(state).columns
-        place = {name: at for at, name in enumerate(sorted(self.model.names))}
+        place = {name: at for at, name in enumerate(tree_of(state).names)}
         for name in self.model.names:
             own = {
                 slot: c[place[name]] for slot, c in columns.items() if c[place[name]] is not None
@@ -160,6 +160,9 @@ class Loader:
         ]
         if sorted(names) == sorted(self.model.names):  # a module and a dict order them differently
             keys = list(map(dict(zip(names, keys, strict=True)).__getitem__, self.model.names))
+        lost = [at for at in trained(self.model.params) if keys[at] not in saved["state"]]
+        if lost and not is_torchs:
+            raise CheckpointError(f"The checkpoint has no state for {self.model.names[lost[0]]!r}.")
         states = [saved["state"].get(key, {}) for key in keys]
         if not all(isinstance(state, dict) for state in states):
             raise CheckpointError("The checkpoint is damaged: a parameter's state is not a dict.")

@@ -83,7 +83,7 @@ def options(words: Sequence[str]) -> dict[str, Any]:
 
 
 def model(name: str, dtype: str) -> Any:
-    """A model's parameters on the `meta` device. Of a Hugging Face model, only the config is read."""
+    """A model on the `meta` device. Of a Hugging Face model, only the config is read."""
     if name in MODELS:
         shapes = MODELS[name]().items()
         return [(k, torch.empty(s, dtype=getattr(torch, dtype), device="meta")) for k, s in shapes]

@@ -8,7 +8,8 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -28,7 +29,8 @@ _log = logging.getLogger("opake_compile")
 _SMALL_WINDOW = 8  # a convolution's window is compiled in, so that its loops unroll
 
 
-class Bound(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Bound:
     """Compiled code with its dynamic sizes filled in."""
 
     lowered: Lowered
@@ -36,8 +38,8 @@ class Bound(NamedTuple):
     fold: Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        lowered, sizes, fold = self
-        return lowered.call([*sizes, *(tensors if lowered.by_address else fold(tensors))])
+        call, _, _, by_address = self.lowered
+        return call([*self.sizes, *(tensors if by_address else self.fold(tensors))])
 
 
 @functools.cache

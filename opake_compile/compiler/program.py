@@ -35,8 +35,10 @@ def build_graph(
         observe("trace", graph)
     for graph_pass in (*recipe.options.passes, *PASSES):
         name = getattr(graph_pass, "__name__", type(graph_pass).__name__)
+        graph.in_users_pass = graph_pass not in PASSES
         with blaming_the_user(f"The pass {name}"):
             graph_pass(graph)
+        graph.release_frames()
         graph.check()
         if observe:
             observe(name, graph)
@@ -93,7 +95,7 @@ class Program:
         self.opaque = any(node.meta.get("opaque") or form(node).axes is None for node in live)
         self.flat = all(map(_works_flat, live))
         self.rounds = any(node.kwargs["stochastic"] for node in self.results)
-        sums = {node.kwargs["name"]: node for node in live if node.target is marks.global_sum}
+        sums = {str(node.kwargs["name"]): node for node in live if node.target is marks.global_sum}
         self.sums = {name: node.meta["line"] for name, node in sums.items()}
         self.sums_per_worker = {name for name, node in sums.items() if form(node).per_worker}
 

@@ -75,7 +75,7 @@ def cut(graph: RuleGraph, results: list[Node]) -> list[Stage]:
     sums = [value.node for value in graph.find(marks.global_sum)]
     nodes = ancestors([*results, *sums], stop=_is_scalar)
     level: dict[Node, int] = {}
-    from_leaf = set()
+    from_leaf: set[Node] = set()
     for node in nodes:
         args = [] if _is_scalar(node) else node.all_input_nodes
         level[node] = max((level[arg] for arg in args), default=0)

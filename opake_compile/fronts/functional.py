@@ -100,6 +100,9 @@ class _Functional:
         streams = gradients.unwrap(updates, noise_stddev, noisy_squared_grads)
         tree, memory, workers = tree_of(state), memory_of(state), self.recipe.options.workers
         grads, flat = tree.flatten(streams.grads, "gradients"), None
+        if self.recipe.options.process_group is not None:
+            wanted = (at for at, name in enumerate(tree.names) if name in state.shapes)
+            gradients.require_all(tree.names, grads, wanted)
         if params is None:
             leaves = self._leaves(tree, state.shapes, grads, "gradient", int(workers is not None))
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -106,6 +106,16 @@ def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> list[Numb
             raise ConfigurationError(f"noise_stddev has no group for the leaf {path}.") from error
         result.append(_checked(value, f"noise_stddev of the leaf {path}"))
     return result
+
+
+def require_all(names: Sequence[str], grads: Sequence[Any], wanted: Iterable[int]) -> None:
+    """Refuse a worker's step in which one of these leaves has no gradient."""
+    for at in wanted:
+        if grads[at] is None:
+            raise ConfigurationError(
+                f"{names[at]!r} has no gradient. With process_group every rank must send every "
+                "parameter, or the silence would leak. Give it zeros."
+            )
 
 
 def warn_if_sigma_is_missing(plan: Plan, streams: Streams) -> None:

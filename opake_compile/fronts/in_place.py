@@ -14,13 +14,14 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.checkpoints import optimizer as checkpoints
 from opake_compile.checkpoints.optimizer import FORMAT, PAIRED, RULE, STEP, TRAIN_PARAM, TRAINING
+from opake_compile.checkpoints.values import VERSION
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import check_arguments
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts import diagnostics, foreign, gradients
 from opake_compile.fronts.functional import Transformation
-from opake_compile.fronts.parameters import Matcher, find_parameters
+from opake_compile.fronts.parameters import Matcher, find_parameters, trained
 from opake_compile.fronts.trees import Tree
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaf, Leaves, trainable
@@ -71,11 +72,11 @@ class CompiledOptimizer(torch.optim.Optimizer):
                 "DistributedDataParallel sends it to the others without noise. Pass the bare model."
             )
         self._opt, self._inner = opt, dict[str, Any]()
-        params, self._aliases = find_parameters(model)
+        params, self._aliases, self._tree = find_parameters(model)
         self._reset()
         own = {
             RULE: opt.recipe.name,
-            FORMAT: checkpoints.VERSION,
+            FORMAT: VERSION,
             STEP: 0,
             TRAINING: True,
             PAIRED: False,
@@ -94,7 +95,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
         state = collections.defaultdict(
             dict, {p: checkpoints.copied(s) for p, s in self.state.items()}
         )
-        own = {"_opt": self._opt, "_aliases": self._aliases, "_inner": self._inner}
+        own = {name: getattr(self, name) for name in ("_opt", "_aliases", "_tree", "_inner")}
         return super().__getstate__() | own | {"state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -196,12 +197,9 @@ class CompiledOptimizer(torch.optim.Optimizer):
         started: list[Any] = list(params)
         changing = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
         if len(changing) < len(params):
+            if options.process_group is not None:
+                gradients.require_all(model.names, grads, trained(params))
             for at, (param, step) in enumerate(zip(params, memory.columns["step"], strict=True)):
-                if grads[at] is None and options.process_group is not None and param.requires_grad:
-                    raise ConfigurationError(
-                        f"{model.names[at]!r} has no gradient. With process_group every rank must "
-                        "send every parameter, or the silence would leak. Give it zeros."
-                    )
                 started[at] = param if step or grads[at] is not None else None
         if not self._leaves.describes(started):
             self._leaves = Leaves(model.names, model.groups, started)

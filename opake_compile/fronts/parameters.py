@@ -21,8 +21,12 @@ def _identity(tensor: Any) -> Any:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor]]:
-    """What `torch.optim.Optimizer` wants, and the parameters by name. Tied ones have several."""
+def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor], Tree | None]:
+    """What `torch.optim.Optimizer` wants, the parameters by name, and their tree if they have one.
+
+    A tied parameter has several names.
+    """
+    tree = None
     if isinstance(model, torch.nn.Module):
         named: Iterable[tuple[str, Any]] = model.named_parameters(remove_duplicate=False)
     else:
@@ -32,7 +36,7 @@ def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor]]:
             model = list(model)
         is_sequence = isinstance(model, (list, tuple))
         if is_sequence and all(isinstance(item, dict) and "params" in item for item in model):
-            return list(model), {}
+            return list(model), {}, None
         if is_sequence and all(type(x) is tuple and x and isinstance(x[0], str) for x in model):
             named = model
         else:
@@ -48,7 +52,13 @@ def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor]]:
                 f"The parameter {name!r} must be a tensor; got {type(tensor).__name__}. Pass a "
                 "module, parameters, parameter groups or a pytree of tensors."
             )
-    return list(first.values()), by_name
+    return list(first.values()), by_name, tree
+
+
+def trained(params: Sequence[Tensor]) -> list[int]:
+    """The places of those that are not frozen. If none requires grad, none is taken as frozen."""
+    floats = [at for at, param in enumerate(params) if param.is_floating_point()]
+    return [at for at in floats if params[at].requires_grad] or floats
 
 
 class Matcher:
@@ -86,13 +96,13 @@ class Matcher:
     ) -> tuple[list[int | None], list[Path]]:
         names, everything = names_of(paths), range(len(self._params))
         places = [self._place.get(name) for name in names]
-        trained = [at for at in everything if self._params[at].requires_grad] or list(everything)
+        wanted = trained(self._params)
         if None in places and paths == [(at,) for at in range(len(paths))]:
-            for order in (everything, trained):  # a flat sequence, as torch.autograd.grad gives
+            for order in (everything, wanted):  # a flat sequence, as torch.autograd.grad gives
                 if len(order) == len(paths):
                     places = list(order)
         given = set(places)
-        missing = [self._names[at] for at in trained if at not in given]
+        missing = [self._names[at] for at in wanted if at not in given]
         extra = [
             name
             for name, at, leaf in zip(names, places, leaves, strict=True)

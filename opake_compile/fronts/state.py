@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -87,17 +88,22 @@ def state_of(
 
 def _flatten(state: State) -> tuple[list[Any], Any]:
     """Only tensors are children, so that `vmap` and `tree_map` leave the counts alone."""
-    leaves, spec = optree.tree_flatten((state.steps, state.slots, state.inner), none_is_leaf=True)
-    others = tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    trees: Any = (state.steps, state.slots, state.inner)
+    leaves, spec = optree.tree_flatten(trees, none_is_leaf=True)
+    # vmap puts other things in the children's places, and expects to find them there.
+    is_child = vars(state).get("_is_child") or [isinstance(leaf, Tensor) for leaf in leaves]
+    others = tuple(... if child else leaf for leaf, child in zip(leaves, is_child, strict=True))
     rest = (state.rule, state.step, state.paired, tuple(state.shapes.items()), spec, others)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rest
+    return list(itertools.compress(leaves, is_child)), rest
 
 
 def _unflatten(tensors: Any, rest: Any) -> State:
     rule, step, paired, shapes, spec, others = rest
     children = iter(tensors)
     steps, slots, inner = spec.unflatten([next(children) if x is ... else x for x in others])
-    return State(rule, step, paired, steps, slots, dict(shapes), inner)
+    state = State(rule, step, paired, steps, slots, dict(shapes), inner)
+    vars(state).update(_is_child=[x is ... for x in others])
+    return state
 
 
 _torch.register_pytree_node(State, _flatten, _unflatten)

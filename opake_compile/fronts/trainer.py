@@ -13,7 +13,7 @@ def trainer_callback() -> Any:
     """
     from transformers import TrainerCallback
 
-    class PublishedWeights(TrainerCallback):
+    class PublishedWeights(TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             if control.should_save or control.should_training_stop:
                 kwargs["optimizer"].eval()

@@ -44,6 +44,14 @@ class Slot:
     variance_of: str | None = None
 
 
+class _Use(Value):
+    """A value as one node sees it. Replacing it leaves its other users alone."""
+
+    def __init__(self, user: Value) -> None:
+        super().__init__(user.graph, user.operand.node)
+        self.user = user.node
+
+
 class RuleGraph:
     """What a pass edits.
 
@@ -65,6 +73,7 @@ class RuleGraph:
         self.baked = False  # a number left the graph, so literals may vary from trace to trace
         self.needs_whole_leaf = False
         self.line: Line | None = None
+        self.in_users_pass = False
         self.frames: dict[int, FrameType] = {}
         self._inputs: dict[tuple[str, Any], Node] = {}
         self.leaf_form = Form(shape, target.dtype, tuple(range(len(shape))), full=True)
@@ -124,7 +133,9 @@ class RuleGraph:
             count = self.input("elements", name, INTEGER, "N")
         else:
             count = self.total(value.ones_like(), f"{name} count")
-        result: Value = (self.total(value * value, name) / count).sqrt()
+        squares = self.total(value * value, name)
+        squares.node.meta["label"] = "squares"
+        result: Value = (squares / count).sqrt()
         return result
 
     def declare(self, name: str, kind: Form, init: Any, **details: Any) -> Value:
@@ -141,7 +152,7 @@ class RuleGraph:
 
     def current_line(self) -> Line:
         """The line of the user's code that new nodes stem from."""
-        if self.line is not None:
+        if self.line is not None and not self.in_users_pass:
             return self.line
         frame = users_frame()
         self.frames[id(frame)] = frame
@@ -154,6 +165,11 @@ class RuleGraph:
             if type(value) is Value and value.graph is self:
                 value.node.meta.setdefault("label", name)
 
+    def release_frames(self) -> None:
+        """Take the last names from the user's functions, which have returned."""
+        while self.frames:
+            self.label_from(self.frames.popitem()[1])
+
     def find(self, mark: Callable[..., Any]) -> list[Value]:
         """Every use of a mark, also those whose result the rule drops."""
         return [Value(self, node) for node in self.fx.nodes if node.target is mark]
@@ -161,11 +177,11 @@ class RuleGraph:
     @property
     def directions(self) -> list[Value]:
         """The values that the rule passed through `oc.direction`."""
-        return [mark.operand for mark in self.find(marks.direction)]
+        return [_Use(mark) for mark in self.find(marks.direction)]
 
     def replace(self, old: Value, build: Callable[[Value], Value]) -> Value:
         """Make everything that uses `old` use `build(old)`."""
-        users = list(old.node.users)
+        users = [old.user] if isinstance(old, _Use) else list(old.node.users)
         self.line = old.node.meta["line"] or self.line
         new = build(old)
         was, now = old.form, new.form
@@ -179,9 +195,9 @@ class RuleGraph:
             new.node.meta.setdefault("label", old.node.meta["label"])
         for user in users:
             user.replace_input_with(old.node, new.node)
-        self.writes = {k: new.node if v is old.node else v for k, v in self.writes.items()}
-        if self.update is old.node:
-            self.update = new.node
+        if not isinstance(old, _Use):
+            self.writes = {k: new.node if v is old.node else v for k, v in self.writes.items()}
+            self.update = new.node if self.update is old.node else self.update
         return new
 
     def live(self) -> list[Node]:

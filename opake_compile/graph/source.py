@@ -24,7 +24,7 @@ class Line(NamedTuple):
 
 def is_users(frame: FrameType) -> bool:
     """Whether a frame runs a rule or a helper of one. The built-in rules count as users' code."""
-    package, _, rest = frame.f_globals.get("__name__", "").partition(".")
+    package, _, rest = str(frame.f_globals.get("__name__")).partition(".")
     if package == "opake_compile":
         return rest.startswith("optimizers")
     return package not in ("torch", "contextlib")

@@ -14,6 +14,7 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
+from opake_compile.fronts.parameters import trained
 from opake_compile.report.dry_run import dry_run
 from opake_compile.report.graphs import Graph, describe_graph
 from opake_compile.report.report import Bucket, Cost, Listing, Report
@@ -39,10 +40,9 @@ def explain(
         raise InputTypeError("Call oc.explain(oc.compile(opt, model)) or oc.explain(opt, params).")
     optimizer = opt if params is None else CompiledOptimizer(opt, params)
     recipe, hypers = optimizer._opt.recipe, optimizer._hypers()
-    has_frozen = any(param.requires_grad for param in optimizer._model().params)
-    leaves = optimizer._described(
-        lambda p: p.requires_grad or optimizer._has_started(p) or not has_frozen
-    )
+    everything = optimizer._model().params
+    wanted = {everything[at] for at in trained(everything)}
+    leaves = optimizer._described(lambda p: p in wanted or optimizer._has_started(p))
     for at, leaf in enumerate(leaves.items):
         if leaf is not None and leaf.device.type != (
             target or leaf.device.type.replace("meta", "cpu")
@@ -96,7 +96,7 @@ def _shown(value: Any) -> str:
 
 def _listings(recipe: Recipe) -> Iterator[Listing]:
     """The source of a rule, of its bases and of the user's passes."""
-    for function in (recipe.function, *filter(inspect.isfunction, recipe.options.passes)):
+    for function in filter(inspect.isfunction, (recipe.function, *recipe.options.passes)):
         try:
             lines, first = inspect.getsourcelines(function)
         except OSError:  # typed at a prompt

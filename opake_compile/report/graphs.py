@@ -45,7 +45,8 @@ class Stage:
     writes: bool
 
     def __str__(self) -> str:
-        return f"reads {', '.join(self.reads)}; {'writes' if self.writes else 'gives'} {', '.join(self.gives)}"
+        verb = "writes" if self.writes else "gives"
+        return f"reads {', '.join(self.reads)}; {verb} {', '.join(self.gives)}"
 
 
 @dataclass

@@ -73,7 +73,7 @@ def _kernel_code(kernel: Kernel) -> list[Markup]:
 
 def _label(text: str) -> str:
     """Graphviz reads backslashes and entities in a label, and a label in <> as markup."""
-    lines = textwrap.wrap(text, 52, subsequent_indent="    ") or [""]
+    lines = textwrap.wrap(text, 26, subsequent_indent=" ", break_long_words=False) or [""]
     return "".join(line.replace("\\", "\\\\").replace("&", "&amp;") + "\\l" for line in lines)
 
 

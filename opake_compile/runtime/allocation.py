@@ -39,7 +39,8 @@ class Pool:
         lease = block[start : start + size]
         weakref.finalize(lease, free.append, block)
         storage = torch.from_numpy(lease).untyped_storage()
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape))
+        strides = torch.empty(shape, device="meta").stride()
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
 allocate = Pool(0).allocate

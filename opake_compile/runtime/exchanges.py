@@ -48,16 +48,17 @@ class Exchanges:
             run, sharding = launch.run, launch.run.bucket.leaf.sharding
             run.stage += 1
             for node, pieces in zip(launch.kernel.stage.outputs, launch.results, strict=True):
+                details: Any = node.kwargs
                 if node.target is marks.global_sum:
                     # Only the axes that are split are added up, so a replica counts once.
                     kind = form(node.all_input_nodes[0])
                     groups = sharding.groups(None if kind.full else kind.axes) if sharding else ()
-                    parts = self._parts.setdefault(node.kwargs["name"], {})
+                    parts = self._parts.setdefault(details["name"], {})
                     parts.setdefault((groups, pieces[0].device, pieces[0].dtype), []).extend(pieces)
                     continue
                 run.values[node] = pieces = list(map(Tensor.contiguous, pieces))
                 if node.target is marks.shard_sum and sharding:
-                    groups = sharding.groups(node.kwargs["axes"])
+                    groups = sharding.groups(details["axes"])
                     shard_sums += [(pieces, at, groups) for at in range(len(pieces))]
                 elif node.target is marks.worker_mean and self.workers is not None:
                     self.machine.all_reduce(pieces[0], self.workers)

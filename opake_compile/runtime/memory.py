@@ -6,7 +6,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from opake_compile import _torch

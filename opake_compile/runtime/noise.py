@@ -72,7 +72,7 @@ def fill(out: Tensor, key: bytes, compiled: bool = True) -> None:
     words = torch.empty(
         min(out.numel(), _BLOCK) + spare, dtype=getattr(torch, f"int{8 * width}"), device="cpu"
     )
-    raw = memoryview(words.numpy()).cast("B")
+    raw = words.numpy().data.cast("B")
     for block in out.view(-1).split(_BLOCK) if out.numel() else ():
         half = (len(block) + 1) // 2
         even = block if len(block) % 2 == 0 else block.new_empty(2 * half)

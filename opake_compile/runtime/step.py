@@ -243,8 +243,8 @@ class Step:
             run, bucket, program = launch.run, launch.run.bucket, launch.run.bucket.program
             indices = run.indices
             names, values = ["step", *program.host_writes], [run.numbers[0] + 1, *run.written]
-            for name, value in zip(names, values, strict=True):
-                memory.put(name, indices, [value] * len(indices))
+            for column, value in zip(names, values, strict=True):
+                memory.put(column, indices, [value] * len(indices))
             for name, (result,) in zip(
                 [*program.tensor_writes, None], launch.results, strict=False
             ):

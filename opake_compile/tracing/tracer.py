@@ -150,7 +150,7 @@ def _traceable_math(namespace: dict[str, Any]) -> Iterator[None]:
         for name, method in _MATH.items():
             original = getattr(math, name)
             for space in (vars(math), namespace):
-                if space.get(name) is original:
+                if name in space and space[name] is original:
                     undo.callback(space.__setitem__, name, original)
                     space[name] = _traceable(original, method)
         yield
@@ -193,10 +193,9 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
         ACTIVE.reset(token)
     graph.line = Line(code.co_filename, code.co_firstlineno)
     for frame in graph.frames.values():
-        graph.label_from(frame)
         if frame.f_code is code:
             graph.line = Line(code.co_filename, frame.f_lineno)
-    graph.frames.clear()
+    graph.release_frames()
     update = as_operand(graph, update)
     if not isinstance(update, Value):
         raise rule_error(f"A rule must return its update, a tensor; got {update!r}.", graph.line)
