@@ -188,6 +188,70 @@ def _whole_vectors() -> Iterator[None]:
         yield
 
 
+_BLOCK_SUM = """
+template <typename T, uint64_t kBlock> struct BlockSum {
+    T block{0}, total{0};
+    uint64_t count{0};
+    BlockSum(uint64_t) {}
+};
+template <typename T, uint64_t kBlock> inline T cascade_sum_combine(T x, BlockSum<T, kBlock>* s) {
+    s->block = s->block + x;
+    if (C10_UNLIKELY(++s->count == kBlock)) {
+        s->total = s->total + s->block, s->block = T(0), s->count = 0;
+    }
+    return s->block;
+}
+template <typename T, uint64_t kBlock>
+inline T cascade_sum_combine(T x, int64_t lanes, BlockSum<T, kBlock>* s) {
+    return cascade_sum_combine(T::set(T(0), x, lanes), s);
+}
+template <typename T, uint64_t kBlock> inline T cascade_sum_final(BlockSum<T, kBlock>* s) {
+    return s->total + s->block;
+}
+"""
+
+
+def _sums_in_registers() -> contextlib.AbstractContextManager[Any]:
+    """Sum in two levels of blocks. Inductor's own helper allocates three times for each row."""
+    from torch._inductor.codegen.cpp import CppScheduling
+
+    define = CppScheduling.define_kernel
+
+    def define_kernel(scheduling: Any, code: str, *rest: Any, **more: Any) -> Any:
+        if "CascadeSumHelper<" in code:
+            head, start, body = code.partition('extern "C"')
+            code = head + _BLOCK_SUM + start + body.replace("CascadeSumHelper<", "BlockSum<")
+        return define(scheduling, code, *rest, **more)
+
+    return mock.patch.object(CppScheduling, "define_kernel", define_kernel)
+
+
+@contextlib.contextmanager
+def _short_loops_stay_scalar() -> Iterator[None]:
+    """Leave a loop over a convolution's window to the C++ compiler.
+
+    Inductor would unroll it and gather lane by lane, which runs slower and takes minutes to build.
+    """
+    from torch._inductor import config
+    from torch._inductor.codegen.cpp import TilingSelect
+
+    select = TilingSelect.select_tiling
+
+    def select_tiling(selector: Any, bodies: Any, sizes: Any) -> Any:
+        factors, loops, *_ = result = select(selector, bodies, sizes)
+        lengths = [n for group in max(sizes, key=lambda size: len(size[1])) for n in group]
+        if any(lengths[loop].is_number and lengths[loop] < 8 for loop in loops):
+            factors.clear()
+            loops.clear()
+        return result
+
+    with (
+        config.patch({"unroll_reductions_threshold": 1}),
+        mock.patch.object(TilingSelect, "select_tiling", select_tiling),
+    ):
+        yield
+
+
 class _SourceOnly(BaseException):
     """Stops Inductor once it has written its code."""
 
@@ -309,7 +373,8 @@ def lower(
         _detach_from_mutations(module)
         if device.type == "cpu":
             _materialize_broadcasts(module)
-            stack.enter_context(_whole_vectors())
+            for tuning in (_whole_vectors, _sums_in_registers, _short_loops_stay_scalar):
+                stack.enter_context(tuning())
         elif source_only:  # a build without CUDA cannot trace for it, but Inductor can write for it
             if not torch.cuda.is_available():
                 stack.enter_context(_imagined_gpu())

@@ -1,5 +1,6 @@
 """What is compiled, how often, and what a step allocates."""
 
+import math
 import warnings
 from unittest import mock
 
@@ -70,12 +71,32 @@ def test_fifty_models_all_run_compiled(rule, compiles, monkeypatch):
     assert compiles() == first
 
 
-def test_two_thousand_leaves_share_one_kernel_a_stage_also_from_a_warm_cache(compiles):
+def test_two_thousand_leaves_share_three_kernels_also_from_a_warm_cache(compiles):
     params = [torch.ones(1 + at % 50, 1 << at % 8) for at in range(2000)]
     for _ in range(2):
         with mock.patch.dict(kernels._FUNCTIONS, clear=True):
             oc.compile(adamw(update_rms_clip=1.0), params).step(grads=[p.clone() for p in params])
-    assert compiles() == 2 * 2 and all((param < 1).all() for param in params)
+    assert compiles() == 2 * 3 and all((param < 1).all() for param in params)
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_short_leaves_that_share_a_call(front):
+    shapes = {f"w{at}": (1030 + at,) for at in range(71)}
+
+    def grads(step):
+        return tensors(step, shapes) | ({"w5": None} if step == 1 else {})
+
+    close(
+        *(train(front(adamw(**more), tensors(9, shapes)), 3, grads).params for more in ({}, EAGER))
+    )
+    assert oc.explain(adamw(), tensors(9, shapes)).cost.launches == 17 + 3
+
+
+@pytest.mark.parametrize("shape", [(3000, 4001), (12_000_003,)])
+def test_long_float32_sums_keep_their_precision(shape):
+    opt = oc.rule(lambda g, p, state: g * 0 + oc.global_sum(g) / g.sum(0).mean())()
+    grads = [torch.full(shape, 0.1)]
+    close(opt.update(grads, opt.init(grads))[0][0].max().item(), math.prod(shape[1:]) * 1.0, 1e-4)
 
 
 @pytest.mark.parametrize("front", FRONTS)

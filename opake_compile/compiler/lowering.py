@@ -77,7 +77,7 @@ class Function:
         self._multiples = {1: self}
 
     def times(self, copies: int) -> Function:
-        """This function for several sets of operands at once, in one launch on a GPU."""
+        """This function for several sets of operands at once, in one call or launch."""
         if copies not in self._multiples:
             width = len(self.dims)
 

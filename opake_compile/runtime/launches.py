@@ -1,4 +1,4 @@
-"""Kernel calls that are ready to be made, and joining them so that a GPU sees few."""
+"""Kernel calls that are ready to be made, and joining them so that there are few."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from opake_compile.runtime.buckets import Pieces
 from opake_compile.runtime.machine import Call, Machine
 from opake_compile.runtime.runs import Run
 
-GANGS = (8, 4, 2, 1)
-"""How many leaves share a launch on a GPU. Each of these sizes is compiled once."""
+GANGS = {"cpu": (4, 1), "gpu": (8, 4, 2, 1)}
+"""How many leaves share a call. Each of these sizes is compiled once."""
+
+_SHORT = 1 << 15  # on a CPU, waking the threads is much of such a leaf's time: see `bench adamw`
+_MANY = 64  # but fewer of them than this do not repay a second compile
 
 _dtype = operator.attrgetter("dtype")
 
@@ -27,7 +30,7 @@ class Launch:
 
     Attributes:
         dtypes: Those of the operands whose dtype the caller chooses.
-        before: Work that fills an operand, put off so that the memory can be shared.
+        before: Work that fills an operand, put off so that its memory is shared or in the cache.
         after: Work that copies a written operand to where it belongs.
     """
 
@@ -43,18 +46,21 @@ class Launch:
 def _gangs(launch: Launch, rows: Sequence[Sequence[Tensor]]) -> list[list[int]]:
     """Which calls go together."""
     bucket = launch.run.bucket
-    if bucket.leaf.device.type == "cpu" or bucket.packing != Packing.FLAT:
-        return [[at] for at in range(len(rows))]
+    kind = bucket.leaf.device_kind
     gangs: list[list[int]] = []
     alike: dict[Any, list[int]] = {}
     for at, row in enumerate(rows):
         length = max(operand.numel() for operand in row[1:])
-        if length % 16 or not 0 < length < 2**31:  # these have kernels of their own
-            gangs.append([at])
-        else:
+        if kind == "cpu":
+            joins = length < _SHORT and launch.kernel.stage.writes
+        else:  # other lengths have kernels of their own
+            joins = length % 16 == 0 and length < 2**31
+        if joins and length and bucket.packing == Packing.FLAT:
             alike.setdefault(tuple(map(_dtype, row)), []).append(at)
+        else:
+            gangs.append([at])
     for rest in alike.values():
-        for size in GANGS:
+        for size in GANGS[kind] if kind == "gpu" or len(rest) >= _MANY else (1,):
             while len(rest) >= size:
                 gangs.append(rest[:size])
                 del rest[:size]
@@ -96,7 +102,7 @@ def launch_all(launches: Sequence[Launch], machine: Machine) -> None:
                 continue
             together = call(*_joined(rows, gang))
             each = len(together) // len(gang)
-            for place, at in enumerate(gang):
+            for place, at in enumerate(gang if each else ()):
                 results[at] = together[place * each : (place + 1) * each]
         launch.results = list(map(list, zip(*results, strict=True)))
         for work in launch.after:

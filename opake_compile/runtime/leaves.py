@@ -37,6 +37,11 @@ class Leaf(NamedTuple):
     order: tuple[int, ...] | None
     sharding: Sharding | None
 
+    @property
+    def device_kind(self) -> str:
+        """Whether it is planned for as on a "cpu" or as on a "gpu"."""
+        return "cpu" if self.device.type == "cpu" else "gpu"
+
 
 def check_tensor(what: str, tensor: Any) -> None:
     """Raise unless a kernel can read this."""

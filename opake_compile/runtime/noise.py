@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opake_compile.compiler.lowering import LENGTH, Function, can_compile
 
-_BLOCK = 1 << 17  # samples at a time, so that the random bytes never leave the cache
+_BLOCK = 1 << 20  # samples at a time, so that the random bytes stay in the shared cache
 _ZEROS = memoryview(bytes(_BLOCK * 8))
 
 
@@ -66,21 +66,24 @@ def fill(out: Tensor, key: bytes, compiled: bool = True) -> None:
         seed = int.from_bytes(key[:8], "little")
         out.normal_(generator=torch.Generator(out.device).manual_seed(seed))
         return
-    stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+    # GCM's output is counter mode, and OpenSSL runs it with wider instructions than plain CTR.
+    stream = Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor()
     width = out.element_size()
     spare = 16 // width + 1  # the cipher wants room for one block more than it writes
     words = torch.empty(
         min(out.numel(), _BLOCK) + spare, dtype=getattr(torch, f"int{8 * width}"), device="cpu"
     )
-    raw = words.numpy().data.cast("B")
+    raw, length = words.numpy().data.cast("B"), 0
     for block in out.view(-1).split(_BLOCK) if out.numel() else ():
-        half = (len(block) + 1) // 2
-        even = block if len(block) % 2 == 0 else block.new_empty(2 * half)
-        stream.update_into(_ZEROS[: 2 * half * width], raw)
-        operands = (words[:half], words[half : 2 * half], even[:half], even[half:])
-        if compiled and can_compile("cpu"):
-            _BOX_MULLER.bind(operands, out.device)(*operands)
-        else:
-            _box_muller(*operands)
+        even = block if block.numel() % 2 == 0 else block.new_empty(block.numel() + 1)
+        halves = even.chunk(2)
+        if even.numel() != length:
+            length = even.numel()
+            bits = words[:length].chunk(2)
+            transform = _BOX_MULLER.uncompiled
+            if compiled and can_compile("cpu"):
+                transform = _BOX_MULLER.bind([*bits, *halves], out.device)
+        stream.update_into(_ZEROS[: length * width], raw)
+        transform(*bits, *halves)
         if even is not block:
             block.copy_(even[:-1])

@@ -25,7 +25,7 @@ PACK_BELOW = {"cpu": 1 << 15, "gpu": 1 << 17}
 PACK_CHEAP_CALLS_BELOW = 1 << 10
 """The same for a compiled elementwise rule on a CPU, whose call takes a few microseconds."""
 
-MOST_PACKED = {"cpu": 1 << 18, "gpu": 1 << 24}
+MOST_PACKED = {"cpu": 1 << 20, "gpu": 1 << 24}
 """The elements in a packed bucket. On a CPU, what was packed should still be in the cache."""
 
 
@@ -65,8 +65,8 @@ class Plan:
                 leaf = leaf._replace(sharding=None, local_shape=leaf.shape, order=None)
             # Noise is drawn, and a message is sent, for one piece at a time.
             sends = program.draws or recipe.options.process_group is not None
-            is_cheap = machine.compiled and program.flat and not sends and _kind(leaf) == "cpu"
-            limit = PACK_CHEAP_CALLS_BELOW if is_cheap else PACK_BELOW[_kind(leaf)]
+            is_cheap = machine.compiled and program.flat and not sends and leaf.device_kind == "cpu"
+            limit = PACK_CHEAP_CALLS_BELOW if is_cheap else PACK_BELOW[leaf.device_kind]
             packed = math.prod(leaf.shape) < limit and mode != Mode.DIFFERENTIABLE
             shape = leaf.shape if program.reads_sizes or (packed and not program.flat) else None
             alone = index if sends or mode == Mode.DIFFERENTIABLE else None
@@ -117,17 +117,13 @@ class Plan:
                     )
 
 
-def _kind(leaf: Leaf) -> str:
-    return "cpu" if leaf.device.type == "cpu" else "gpu"
-
-
 def _chunks(items: list[tuple[int, Leaf]]) -> list[list[tuple[int, Leaf]]]:
     chunks: list[list[tuple[int, Leaf]]] = []
     room = 0
     for index, leaf in items:
         if math.prod(leaf.shape) > room:
             chunks.append([])
-            room = MOST_PACKED[_kind(leaf)]
+            room = MOST_PACKED[leaf.device_kind]
         chunks[-1].append((index, leaf))
         room -= math.prod(leaf.shape)
     return chunks

@@ -154,7 +154,11 @@ class Step:
             tensors = self._own(run, source)
             alike = role == "param" or set(map(_dtype, tensors)) == {bucket.leaf.dtype}
             pieces, views = bucket.scratch(source, kind, bucket.leaf.dtype if alike else kind.dtype)
-            _torch.copy_all(views[run.start : run.stop], tensors)
+            pack = functools.partial(_torch.copy_all, views[run.start : run.stop], tensors)
+            if bucket.lead(kind):  # some leaves of such a pack are copied again, just below
+                pack()
+            else:  # the kernel then finds the pack in the cache
+                launch.before.append(pack)
         else:
             return bucket.join(self._own(run, source), kind)
         pieces = bucket.section(pieces, kind, run.start, run.stop)
