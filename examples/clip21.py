@@ -59,7 +59,7 @@ def main(out: str, steps: int) -> None:
 
     # Each method gets the best of a grid, picked on the test set. That pick is not private.
     rates = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-    for axes, epsilon in zip(others, (float("inf"), 100.0, 8.0), strict=True):
+    for axes, epsilon in zip(others, (float("inf"), 1000.0, 8.0), strict=True):
         stddev = clip21_noise_stddev(epsilon, DELTA, steps, TAU)
         shared = {"tau": TAU, "noise_stddev": stddev, "workers": WORKERS, "key": 0}
         grids = {

@@ -50,3 +50,8 @@ def test_torchrun():
 def test_the_comparison_of_corrections():
     out = python("examples/correction.py", "--seeds", 2, "--steps", 2, PYTHONUTF8="1")
     assert len(re.findall(r"accuracy \S+% ± \S+%  largest move", out)) == 4
+
+
+def test_the_benchmark_runs():
+    out = python("-m", "bench", "adamw", "--models", "mlp", "--seconds", 0, PYTHONUTF8="1")
+    assert len(re.findall(r" ms \[.*×", out)) == 5 and "peak memory" in out

@@ -39,13 +39,17 @@ def test_the_distribution_and_its_tails(dtype):
 def test_samples_are_independent_also_the_two_of_one_transform(lag):
     x = draw(4_000_000)
     for values in (x, x * x, x.sign()):
-        assert abs(torch.corrcoef(torch.stack([values[:-lag], values[lag:]]))[0, 1]) < 4 / math.sqrt(len(x) - lag)
+        assert abs(
+            torch.corrcoef(torch.stack([values[:-lag], values[lag:]]))[0, 1]
+        ) < 4 / math.sqrt(len(x) - lag)
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 32), (torch.float64, 64)])
 def test_it_is_box_muller_over_aes_256(dtype, bits):
     data = (
-        Cipher(algorithms.AES256(KEY), modes.CTR((2).to_bytes(16))).encryptor().update(bytes(250 * bits))
+        Cipher(algorithms.AES256(KEY), modes.CTR((2).to_bytes(16)))
+        .encryptor()
+        .update(bytes(250 * bits))
     )
     words = torch.frombuffer(bytearray(data), dtype=getattr(torch, f"int{bits}")).double()
     u, turn = ((words + 0.5) / 2 ** (bits - 1)).chunk(2)
