@@ -170,7 +170,7 @@ def test_a_prefix_gets_an_error_with_the_rename_that_mends_it(source, old, new):
     template, saved = ADAMW.init({new + "w": torch.ones(3)}), source.state_dict(run.state)
     with pytest.raises(oc.CheckpointError, match=f"its '{old}w' is your '{new}w'") as caught:
         from_state_dict(template, saved)
-    advice = str(caught.value).split("rename=")[1].split(". strict")[0]
+    advice = str(caught.value).split("rename=")[1].split(". from_state_dict")[0]
     state = from_state_dict(template, saved, rename=eval(advice))
     assert state.steps == {new + "w": 2} and state.mu[new + "w"].all()
 
@@ -236,6 +236,51 @@ def test_parameters_are_matched_by_name_when_their_order_differs():
     resumed = oc.compile(lion(**EAGER), dict(twin.named_parameters()))
     resumed.load_state_dict(optimizer.state_dict())
     same(fit(twin, resumed, 3), fit(model, optimizer, 3))
+
+
+def test_a_dict_of_parameters_keeps_its_order():
+    def params():
+        return {
+            name: torch.full((2,), at + 1.0, requires_grad=True) for at, name in enumerate("qkv")
+        }
+
+    theirs = torch.optim.AdamW((first := params()).values())
+    ours = oc.compile(adamw(**EAGER), second := params())
+    sum(param.pow(4).sum() for param in first.values()).backward()
+    theirs.step()
+    ours.load_state_dict(theirs.state_dict())
+    ours.step(grads=[param.grad for param in first.values()])
+    theirs.step()
+    for name in "qkv":
+        close(ours.state[second[name]]["mu"], theirs.state[first[name]]["exp_avg"])
+
+
+def test_a_checkpoint_of_the_trained_parameters_alone_loads_beside_frozen_ones():
+    model, twin = mlp(), mlp()
+    for net in (model, twin):
+        net[0].requires_grad_(False)
+    fit(model, theirs := torch.optim.AdamW(model[2].parameters()), 3)
+    twin.load_state_dict(model.state_dict())
+    ours = oc.compile(adamw(**EAGER), twin)
+    ours.load_state_dict(theirs.state_dict())
+    close(fit(twin, ours, 3), fit(model, theirs, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda on: adamw(noise_bias_correction=on), "noise_bias_correction from True to False"),
+        (lambda on: oc.optimizers.clip21_sgd2m(1, 1, 1, 1, 5 * on), "noise_stddev from 5 to 0"),
+    ],
+)
+def test_a_load_that_turns_off_the_correction_or_the_noise_says_so(make, message):
+    with pytest.warns(UserWarning, match=message):
+        InPlace(make(True), tensors(0)).load(InPlace(make(False), tensors(0)).save())
+
+
+def test_a_path_in_place_of_a_checkpoint():
+    with pytest.raises(oc.CheckpointError, match="torch.load"):
+        InPlace(ADAMW, tensors(0)).load("optimizer.pt")
 
 
 def test_float32_state_stays_float32_beside_bfloat16_parameters():

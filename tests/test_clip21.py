@@ -90,6 +90,12 @@ def test_a_resumed_run_replays_its_noise_only_with_a_key(front, key):
     assert differ(resumed.params, unbroken.params) == (key is None)
 
 
+def test_sigma_at_the_step_is_not_taken_for_its_own_noise():
+    ours = InPlace(clip21_sgd2m(0.1, 0.5, 0.5, 1.0, **EAGER), tensors(0))
+    with pytest.warns(UserWarning, match="adds none"):
+        ours.step(tensors(1), noise_stddev=5.0)
+
+
 def test_gradients_need_the_axis_of_workers():
     with pytest.raises(oc.ConfigurationError, match="the first axis is the workers"):
         InPlace(clip21_sgd2m(0.1, 0.5, 0.5, 1.0, workers=3), tensors(0)).step(tensors(1))

@@ -125,6 +125,12 @@ def test_frozen_parameters_get_no_state_and_counters_are_passed_over():
     assert ours.params["count"] == 3 and (ours.params["w"] < 1).all()
 
 
+def test_a_state_dict_in_place_of_the_model_warns():
+    model = mlp()
+    with pytest.warns(UserWarning, match="not its state_dict"):
+        fit(model, oc.compile(adamw(), model.state_dict()), 1)
+
+
 def test_dtypes_mix_under_one_rms():
     opt, start = adamw(lr=0.1, update_rms_clip=0.1, **CORRECTED, **EAGER), tensors(0)
     mixed = train(InPlace(opt, start | {"wide": start["wide"].float()}), 1).params

@@ -8,20 +8,22 @@ import opake_compile as oc
 from helpers import FRONTS, close, tensors
 
 OPERATIONS = {
-    "add": lambda a, b, state, name: a + 0.5 * b,
-    "product": lambda a, b, state, name: a * b.tanh(),
-    "quotient": lambda a, b, state, name: a / (1 + b.abs()),
-    "where": lambda a, b, state, name: torch.where(a > 0.1, a, 0.3 * b),
-    "maximum": lambda a, b, state, name: torch.maximum(a, -b),
-    "by step": lambda a, b, state, name: a * (1 - 0.7**state.step),
-    "by size": lambda a, b, state, name: a / a.numel() ** 0.25,
-    "ema": lambda a, b, state, name: state.ema(name, a, 0.6, debias=True),
-    "moment": lambda a, b, state, name: a / (1 + state.second_moment(name, b, 0.8)).sqrt(),
-    "norm": lambda a, b, state, name: a / (1 + b.norm()),
-    "leaf state": lambda a, b, state, name: a + state.ema(name, b.mean(), 0.5),
-    "rows": lambda a, b, state, name: a - b.mean(-1, keepdim=True) if a.ndim else a,
-    "matmul": lambda a, b, state, name: (a @ b.mT).tanh() @ b / 9 if a.ndim > 1 else b,
-    "flip": lambda a, b, state, name: a.flatten().flip(0).reshape(a.shape),
+    "add": lambda a, b, state, name, total: a + 0.5 * b,
+    "product": lambda a, b, state, name, total: a * b.tanh(),
+    "quotient": lambda a, b, state, name, total: a / (1 + b.abs()),
+    "where": lambda a, b, state, name, total: torch.where(a > 0.1, a, 0.3 * b),
+    "maximum": lambda a, b, state, name, total: torch.maximum(a, -b),
+    "by step": lambda a, b, state, name, total: a * (1 - 0.7**state.step),
+    "by size": lambda a, b, state, name, total: a / a.numel() ** 0.25,
+    "ema": lambda a, b, state, name, total: state.ema(name, a, 0.6, debias=True),
+    "moment": lambda a, b, state, name, total: a / (1 + state.second_moment(name, b, 0.8)).sqrt(),
+    "norm": lambda a, b, state, name, total: a / (1 + b.norm()),
+    "leaf state": lambda a, b, state, name, total: a + state.ema(name, b.mean(), 0.5),
+    "global": lambda a, b, state, name, total: a / (1 + total()).sqrt(),
+    "global state": lambda a, b, state, name, total: a / (1 + state.ema(name, total(), 0.5)).sqrt(),
+    "rows": lambda a, b, state, name, total: a - b.mean(-1, keepdim=True) if a.ndim else a,
+    "matmul": lambda a, b, state, name, total: (a @ b.mT).tanh() @ b / 9 if a.ndim > 1 else b,
+    "flip": lambda a, b, state, name, total: a.flatten().flip(0).reshape(a.shape),
 }
 STEP = st.tuples(st.sampled_from(sorted(OPERATIONS)), st.integers(0, 3), st.integers(0, 3))
 SHAPE = st.lists(st.integers(1, 5), max_size=3).map(tuple) | st.just((190, 180))
@@ -39,18 +41,24 @@ class PlainState:
         return self.ema(name, x * x, decay)
 
 
-def direction(program, g, p, state):
-    values = [p, g]
-    for at, (operation, first, second) in enumerate(program):
-        a, b = (values[-1 - back % len(values)] for back in (first, second))
-        values.append(OPERATIONS[operation](a, b, state, f"s{at}"))
-    return values[-1] + g
+def directions(program, grads, params, states, add_up):
+    """Runs the program on each leaf in turn, one operation at a time."""
+    values = {name: [params[name], g] for name, g in grads.items() if g is not None}
+    for at, (operation, *backs) in enumerate(program):
+        args = {k: [own[-1 - back % len(own)] for back in backs] for k, own in values.items()}
+
+        def total(args=args):
+            return sum(add_up(b * b) for _, b in args.values())
+
+        for name, own in values.items():
+            own.append(OPERATIONS[operation](*args[name], states[name], f"s{at}", total))
+    return {name: own[-1] + own[1] for name, own in values.items()}
 
 
 def compare(program, shapes, clip, front, absent, backend):
     @oc.rule
     def rule(g, p, state, lr=0.1):
-        return -lr * oc.direction(direction(program, g, p, state))
+        return -lr * oc.direction(directions(program, {0: g}, [p], [state], oc.global_sum)[0])
 
     shapes = {f"leaf{at}": shape for at, shape in enumerate([*shapes, shapes[0]])}
     params, states = tensors(0, shapes), {name: PlainState() for name in shapes}
@@ -61,12 +69,11 @@ def compare(program, shapes, clip, front, absent, backend):
             k: None if at and (at, step) in absent else g for at, (k, g) in enumerate(grads.items())
         }
         ours.step(grads)
-        directions = {}
-        for name in filter(lambda name: grads[name] is not None, shapes):  # noqa: B023
-            states[name].step += 1
-            directions[name] = direction(program, grads[name], params[name], states[name])
-        rms = torch.cat([u.flatten() for u in directions.values()]).square().mean().sqrt()
-        for name, u in directions.items():
+        for name, grad in grads.items():
+            states[name].step += grad is not None
+        expected = directions(program, grads, params, states, torch.sum)
+        rms = torch.cat([u.flatten() for u in expected.values()]).square().mean().sqrt()
+        for name, u in expected.items():
             params[name] = params[name] - 0.1 * u / (max(1, rms / clip) if clip else 1)
     close(ours.params, params)
 

@@ -133,8 +133,10 @@ def test_each_worker_resumes_from_its_own_checkpoint(ranks):
 
 def leaks():
     opt, model = clip21_sgd2m(0.1, 0.5, 0.5, 1.0, 1.0, process_group=dist.group.WORLD), mlp()
-    with pytest.raises(oc.ConfigurationError, match="Pass the bare model"):
-        oc.compile(opt, torch.nn.parallel.DistributedDataParallel(mlp()))
+    ddp = torch.nn.parallel.DistributedDataParallel(mlp())
+    for wrapped in (ddp, torch.compile(ddp)):
+        with pytest.raises(oc.ConfigurationError, match="Pass the bare model"):
+            oc.compile(opt, wrapped)
     for front in FRONTS:
         ours = front(opt, params := clone(dict(model.named_parameters())))
         with pytest.raises(oc.ConfigurationError, match="'0.bias' has no gradient"):

@@ -51,6 +51,24 @@ def test_a_global_sum_of_one_number_a_leaf():
     )
 
 
+@pytest.mark.parametrize("backend", ["inductor", "eager"])
+def test_a_global_number_as_state_beside_leaves_of_several_ranks(backend):
+    grads = tensors(0, {"a": (7,), "b": (5, 7), "c": (150, 256), "d": (), "e": (1, 3)})
+    total = sum(g.sum() for g in grads.values())
+    result = update(
+        lambda g, p, state: g * state.ema("s", oc.global_sum(g), 0.5), grads, 2, backend=backend
+    )
+    close(result, {name: g * 0.75 * total for name, g in grads.items()})
+
+
+def test_torchs_python_wrappers():
+    def rule(g, p, state):
+        return torch.nn.functional.normalize(g, dim=-1) * torch.norm(p) / torch.linalg.norm(g)
+
+    grads = tensors(0)
+    close(update(rule, grads, **EAGER), {name: rule(g, g, None) for name, g in grads.items()})
+
+
 def test_sizes_are_each_leafs_own():
     def rule(g, p, state):
         return g * math.sqrt(max(1, g.shape[0] / g.shape[1])) / g.numel()

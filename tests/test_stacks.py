@@ -76,6 +76,30 @@ def test_lightning_resumes(tmp_path):
     assert digits.accuracy(resumed.net, test) > 0.9
 
 
+def test_lightning_saves_x_with_the_hooks_of_the_manual(tmp_path):
+    class ScheduleFree(with_lightning.Classifier):
+        def configure_optimizers(self):
+            return oc.compile(
+                oc.optimizers.schedule_free(oc.optimizers.adam(backend="eager")), self
+            )
+
+        def on_train_batch_start(self, *_):
+            self.optimizers().train()
+
+        def on_train_epoch_end(self):
+            self.optimizers().eval()
+
+    trainer = lightning.Trainer(
+        max_epochs=2, accelerator="cpu", logger=False, default_root_dir=tmp_path
+    )
+    trainer.fit(ScheduleFree(), DataLoader(digits.load()[0], 256))
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    same(
+        list(saved["state_dict"].values()),
+        [s["x"] for s in saved["optimizer_states"][0]["state"].values()],
+    )
+
+
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("front", FRONTS)
 def test_opakes_paired_mechanism(front):

@@ -145,7 +145,8 @@ def _match(
         unfilled = [entry for path, entry in entries.items() if path not in found]
         raise CheckpointError(
             f"The checkpoint has {listing(head + leaf for head, leaf in strays)}, for which this "
-            f"state has no place.{_advice(*strays[0], unfilled)} strict=False leaves them out."
+            f"state has no place.{_advice(*strays[0], unfilled)} from_state_dict's strict=False "
+            "leaves them out."
         )
     return found
 

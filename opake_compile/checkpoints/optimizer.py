@@ -6,7 +6,9 @@ keeps nothing else.
 
 from __future__ import annotations
 
+import collections
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +22,7 @@ from opake_compile.fronts.parameters import trained
 from opake_compile.fronts.state import State, memory_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree, listing
 from opake_compile.runtime.memory import Memory
-from opake_compile.tracing.recipe import Hypers
+from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers
 
 if TYPE_CHECKING:
     from opake_compile.fronts.in_place import CompiledOptimizer
@@ -93,7 +95,9 @@ def as_state(optimizer: CompiledOptimizer, everything: bool = False) -> State:
     }
     # Opake's checkpoints spell out the tree, and its SGD's go by the tree's order.
     trees = (optimizer._tree, model.tree)
-    tree = next((t for t in trees if t and t.names == model.names), Tree(dict.fromkeys(states)))
+    tree = next(
+        (t for t in trees if t and set(t.names) == states.keys()), Tree(dict.fromkeys(states))
+    )
     slots = dict.fromkeys(name for state in states.values() for name in state)
     memory = Memory({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
     shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
@@ -112,13 +116,34 @@ class Loader:
     def __init__(self, optimizer: CompiledOptimizer) -> None:
         self.optimizer, self.model = optimizer, optimizer._model()
         self.rule = optimizer._opt.recipe.name
+        self.trained = trained(self.model.params)
         self.states: list[dict[str, Any]] = []
         self.inner: dict[str, Any] = {}
 
     def check(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
         """Raise unless the checkpoint fits, and give torch its groups."""
         groups = self._read(saved) if "param_groups" in saved else self._read_flat(saved)
+        self._warn_of_changes(groups)
         return {"state": {}, "param_groups": groups}
+
+    def _warn_of_changes(self, groups: list[dict[str, Any]]) -> None:
+        """A load restores hyper-parameters, as in torch. Some must not change unnoticed."""
+        optimizer = self.optimizer
+        programs = optimizer._programs({self.model.params[at] for at in self.trained}.__contains__)
+        adds_noise = any("key" in program.graph.honoured for _, _, program in programs)
+        changes = {
+            f"{key} from {old[key]} to {new[key]}": None
+            for old, new in zip(optimizer.param_groups, groups, strict=True)
+            for key, address in optimizer._opt.recipe.addresses.items()
+            if (address[-1] in MARK_OPTIONS or (adds_noise and key != "lr"))
+            and old[key] != new[key]
+        }
+        if changes:
+            warnings.warn(
+                f"The checkpoint changes {', '.join(changes)}. To keep your own values, set them "
+                "in param_groups after loading.",
+                stacklevel=5,
+            )
 
     def install(self, _: Any) -> None:
         """Put in what `check` kept back."""
@@ -146,11 +171,7 @@ class Loader:
         is_whole = isinstance(saved.get("state"), Mapping) and isinstance(theirs, list)
         if not is_whole or not all(isinstance(g, dict) and "params" in g for g in theirs):
             raise CheckpointError("The checkpoint is damaged: it lacks its state or its groups.")
-        sizes = [len(group["params"]) for group in theirs]
-        if sizes != self.model.sizes:
-            raise CheckpointError(
-                f"The checkpoint's groups have {sizes} parameters; these have {self.model.sizes}."
-            )
+        theirs = self._with_frozen(theirs)
         is_torchs = RULE not in theirs[0]
         keys = [key for group in theirs for key in group["params"]]
         if strays := saved["state"].keys() - set(keys):
@@ -160,7 +181,7 @@ class Loader:
         ]
         if sorted(names) == sorted(self.model.names):  # a module and a dict order them differently
             keys = list(map(dict(zip(names, keys, strict=True)).__getitem__, self.model.names))
-        lost = [at for at in trained(self.model.params) if keys[at] not in saved["state"]]
+        lost = [at for at in self.trained if keys[at] not in saved["state"]]
         if lost and not is_torchs:
             raise CheckpointError(f"The checkpoint has no state for {self.model.names[lost[0]]!r}.")
         states = [saved["state"].get(key, {}) for key in keys]
@@ -206,6 +227,25 @@ class Loader:
         if INNER in theirs[0]:
             self.inner = flat.load(_inner(optimizer), theirs[0][INNER], None, strict=True)
         return groups
+
+    def _with_frozen(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The saved groups, with a place for each frozen parameter if they left those out."""
+        sizes, numbers = [len(group["params"]) for group in groups], self.model.groups
+        if sizes == self.model.sizes:
+            return groups
+        counts = collections.Counter(numbers[at] for at in self.trained)
+        if sizes != [counts[number] for number in range(len(self.model.sizes))]:
+            raise CheckpointError(
+                f"The checkpoint's groups have {sizes} parameters; these have {self.model.sizes}."
+            )
+        keys = dict(
+            zip(self.trained, (k for group in groups for k in group["params"]), strict=True)
+        )
+        return [
+            group
+            | {"params": [keys.get(at, -1 - at) for at, n in enumerate(numbers) if n == number]}
+            for number, group in enumerate(groups)
+        ]
 
     def _leaf(
         self, at: int, fresh: dict[str, Any], saved: dict[str, Any], training: bool

@@ -34,7 +34,8 @@ def _train(opt: Any, params: Params, steps: range, saved: Any = None) -> Any:
         optimizer.load_state_dict(saved)
     for step in steps:
         grads = _random({name: tuple(p.shape) for name, p in params.items()}, step + 1, opt)
-        optimizer.step(grads=grads, noise_stddev=_SIGMA + step / 50)
+        is_used = any(v is True for k, v in optimizer.defaults.items() if "noise_bias" in k)
+        optimizer.step(grads=grads, noise_stddev=_SIGMA + step / 50 if is_used else None)
     return optimizer
 
 

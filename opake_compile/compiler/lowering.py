@@ -130,7 +130,7 @@ class Function:
             return name
 
         dynamic = tuple(
-            Operand(tuple(map(symbol, names, t.shape)), t.dtype)
+            Operand(tuple(symbol(*dim) for dim in zip(names, t.shape, strict=True)), t.dtype)
             for names, t in zip(self.dims, tensors, strict=True)
         )
         hints = _hints(sizes, on_gpu=device.type != "cpu")

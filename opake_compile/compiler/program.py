@@ -172,8 +172,8 @@ class Compiler:
                     return program
         program = Program(self.recipe, hypers, shape, target)
         fit = program.graph.fit
-        if not shape and not program.flat:
-            fit = Fit.SHAPE
+        if not program.flat:  # its kernels have a loop for each axis of the leaf
+            fit = max(fit, Fit.RANK)
         known = self._programs.setdefault((variant, fit, _shape_class(shape, fit)), [])
         known[:] = [program, *known[: _MOST_VARIANTS - 1]]
         return program

@@ -124,7 +124,7 @@ class _Functional:
         mode = Mode.DIFFERENTIABLE if _is_differentiated(inputs, memory) else mode
         plan = self.engine.plan(leaves, inputs, mode)
         if state.step == 0:
-            gradients.warn_if_sigma_is_missing(plan, streams)
+            gradients.warn_about_sigma(plan, streams)
         with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
             inner = foreign.run_bases(plan, inputs, memory, state.inner, tree, flat, workers)
         results, _ = self.engine.step(plan, inputs, memory)

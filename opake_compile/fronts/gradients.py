@@ -118,11 +118,19 @@ def require_all(names: Sequence[str], grads: Sequence[Any], wanted: Iterable[int
             )
 
 
-def warn_if_sigma_is_missing(plan: Plan, streams: Streams) -> None:
-    """Say, at a first step, that a correction has nothing to subtract."""
-    if streams.sigma is None and any(("sigma", None) in p.numbers.sources for p in plan.programs):
+def warn_about_sigma(plan: Plan, streams: Streams) -> None:
+    """Say, at a first step, that a correction has no σ, or that σ may be taken for a request."""
+    is_used = any(("sigma", None) in program.numbers.sources for program in plan.programs)
+    if streams.sigma is None and is_used:
         warnings.warn(
             "noise_bias_correction is on, but the gradients came with no σ, so it is taken as 0. "
             "Pass a NoisedPytree or noise_stddev=; under Opacus, call oc.attach_opacus.",
+            stacklevel=3,
+        )
+    adds_noise = any("key" in program.graph.honoured for program in plan.programs)
+    if streams.sigma is not None and adds_noise and not is_used:
+        warnings.warn(
+            "The σ that a step is given describes noise already in the gradients, and adds none. "
+            "The noise that this rule adds is set by its own arguments.",
             stacklevel=3,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from opake_compile.checkpoints.values import VERSION
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import check_arguments
 from opake_compile.compiler.program import Program
-from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
 from opake_compile.fronts import diagnostics, foreign, gradients
 from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.parameters import Matcher, find_parameters, trained
@@ -65,7 +66,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
             raise InputTypeError(
                 f"oc.compile takes a rule that was called, such as adamw(lr=1e-3); got {opt!r}."
             )
-        is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        is_ddp = any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in modules)
         if is_ddp and opt.recipe.options.process_group is not None:
             raise ConfigurationError(
                 "With process_group, each rank's gradient must stay its own, but "
@@ -210,11 +212,17 @@ class CompiledOptimizer(torch.optim.Optimizer):
         sigmas = gradients.sigmas(streams.sigma, paths, grads)
         inputs = Inputs(tensors, sigmas, self._hypers(), self.param_groups[0][PAIRED])
         if not changing:
+            if streams.grads is None and not any(param.requires_grad for param in params):
+                warnings.warn(
+                    "No parameter requires grad or has a .grad, so this step changes nothing. "
+                    "Compile for the module and not its state_dict(), or pass grads=.",
+                    stacklevel=2,
+                )
             return
 
         plan = self._engine.plan(self._leaves, inputs, Mode.IN_PLACE)
         if self.param_groups[0][STEP] == 0:
-            gradients.warn_if_sigma_is_missing(plan, streams)
+            gradients.warn_about_sigma(plan, streams)
         for name in plan.slots:
             memory.columns[name] = [state.get(name) for state in states]
         with torch.no_grad():
@@ -281,6 +289,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load one of ours, one of torch's Adam, AdamW or SGD, or a flat one, ours or Opake's."""
+        if not isinstance(state_dict, dict):
+            raise CheckpointError(f"Pass the dict that torch.load gives; got {state_dict!r:.60}.")
         loaded = checkpoints.Loader(self)
         with (
             self.register_load_state_dict_pre_hook(loaded.check),

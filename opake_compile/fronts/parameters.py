@@ -41,7 +41,12 @@ def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor], Tree | No
             named = model
         else:
             tree = Tree(model)
-            named = zip(tree.names, tree.flatten(model, "parameters"), strict=True)
+            # Positions in checkpoints and gradients mean the user's order, not the sorted one.
+            with optree.dict_insertion_ordered(True, namespace=__name__):
+                paths, leaves, _ = optree.tree_flatten_with_path(
+                    model, none_is_leaf=True, namespace=__name__
+                )
+            named = zip(names_of(paths), leaves, strict=True)
     first: dict[Any, Tensor] = {}
     by_name = {}
     for name, tensor in named:

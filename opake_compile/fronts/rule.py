@@ -35,7 +35,9 @@ def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             known = ", ".join(signature.parameters)
-            raise TypeError(f"{function.__name__}: {error}. It takes {known}.") from None
+            raise TypeError(
+                f"{function.__name__}: {error}. It takes {known}; a model goes to oc.compile."
+            ) from None
         bound.apply_defaults()
         arguments = dict(bound.arguments)
         options = _with_those_of_bases({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)

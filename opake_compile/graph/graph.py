@@ -189,7 +189,7 @@ class RuleGraph:
             raise rule_error(
                 f"A pass replaced a value of shape {was.shape} with one of shape {now.shape}, or "
                 "a value that workers share with one that differs between them.",
-                self.line,
+                self.current_line(),
             )
         if "label" in old.node.meta and old.node.op != "placeholder":
             new.node.meta.setdefault("label", old.node.meta["label"])

@@ -40,6 +40,7 @@ def record(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
     """Add a call of a function, or of a method by its name."""
     name = ops.op_name(target)
     is_operator = getattr(operator, name, None) is target
+    kwargs = {key: arg for key, arg in kwargs.items() if key != "out" or arg is not None}
     if "out" in kwargs or kwargs.get("inplace") or (name[-1] == "_" != name[0] and not is_operator):
         raise rule_error(
             f"A rule cannot change a tensor in place. Use {name.rstrip('_')} and keep its result; "

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ MARK_OPTIONS: dict[str, Any] = {
 }
 """Options that act on a rule's marks. Like hyper-parameters, they may differ between groups."""
 
-_STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# Not float16, in which the square of a DP gradient is 0.
+_STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16)
 
 
 def is_integer(value: Any) -> bool:
@@ -47,7 +48,7 @@ class Options:
     def __post_init__(self) -> None:
         group, workers = self.process_group, self.workers
         for name, valid, wanted in (
-            ("state_dtype", self.state_dtype in _STATE_DTYPES, "a floating dtype of 16 to 64 bits"),
+            ("state_dtype", self.state_dtype in _STATE_DTYPES, "float64, float32 or bfloat16"),
             ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
             ("backend", self.backend in ("inductor", "eager"), "'inductor' or 'eager'"),
             ("workers", workers is None or (is_integer(workers) and workers > 0), "at least 1"),
@@ -152,6 +153,12 @@ class Recipe:
         return {key: self._owner(at).arguments[at[-1]] for key, at in self.addresses.items()}
 
     @functools.cached_property
+    def _flags(self) -> frozenset[str]:
+        """The keys whose default is True or False."""
+        found = {key: self._owner(at).parameters.get(at[-1]) for key, at in self.addresses.items()}
+        return frozenset(key for key, p in found.items() if p and isinstance(p.default, bool))
+
+    @functools.cached_property
     def _numeric(self) -> frozenset[str]:
         """The keys that have to be numbers. A function in such a place is a schedule."""
 
@@ -180,8 +187,11 @@ class Recipe:
             else:
                 structure.append(_sort(result, key, value))
             is_off = value is None and self.addresses[key][-1] in MARK_OPTIONS
-            if key in self._numeric and not is_off and isinstance(value, (str, bool, type(None))):
-                raise ConfigurationError(f"{key} must be a number; got {value!r}.")
+            if key in self._numeric and not is_off and not isinstance(structure[-1], (type, tuple)):
+                hint = " The parameters go to oc.compile." * isinstance(value, Iterator)
+                raise ConfigurationError(f"{key} must be a number; got {value!r}.{hint}")
+            if key in self._flags and isinstance(value, str):
+                raise ConfigurationError(f"{key} must be True or False; got {value!r}.")
         return result._replace(structure=tuple(structure))
 
 

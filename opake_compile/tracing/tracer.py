@@ -101,7 +101,7 @@ def require(condition: Any, message: str) -> None:
 
 def _check_mark_options(options: dict[str, Any]) -> None:
     correct = options["noise_bias_correction"]
-    require(isinstance(correct, bool), f"noise_bias_correction must be a bool; got {correct}.")
+    require(isinstance(correct, bool), f"noise_bias_correction must be a bool; got {correct!r}.")
     for name in ("update_rms_clip", "variance_floor", "relative_floor"):
         if options[name] is not None:
             require(options[name] > 0, f"{name} must be above 0; got {options[name]}.")
