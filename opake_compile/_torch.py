@@ -100,8 +100,6 @@ class SizesDoNotFit(Exception):
 
 
 _NEVER = 1 << 20
-# Inductor guards its choice of whether to sum in blocks, but either code is right for any length.
-_SUM_GUARD = re.compile(r" (>|<=) 4096$| (>=|<) 4097$")
 _SETTINGS: dict[str, Any] = {
     # The runtime has checked every operand, and these cost more than a small kernel.
     "size_asserts": False,
@@ -390,7 +388,7 @@ def lower(
             call, text = compiled.current_callable, compiled.source_code
         except _SourceOnly as stopped:
             call, text = _not_built, stopped.args[0]
-    guards = [guard.expr for guard in shapes.guards if not _SUM_GUARD.search(str(guard.expr))]
+    guards = [guard.expr for guard in shapes.guards if not _is_about_sums(guard.expr)]
 
     def accepts(actual: Sequence[int]) -> bool:
         values = list(zip(symbols, actual, strict=True))
@@ -404,6 +402,12 @@ def lower(
             r"= torch\.ops\.|extern_kernels\.|\n +aten\.", text[text.index("def call(") :]
         ),
     )
+
+
+def _is_about_sums(guard: Any) -> bool:
+    """Inductor guards its choice to sum in blocks of 4096, but either code suits any length."""
+    is_bound = getattr(guard, "rel_op", "") in ("<", "<=", ">", ">=")
+    return is_bound and any(side in (4096, 4097) for side in guard.args)
 
 
 def _detach_from_mutations(module: torch.fx.GraphModule) -> None:

@@ -53,12 +53,18 @@ def test_lamb_takes_each_leafs_own_norm(front):
         close(ours.params[name], p)
 
 
-def test_muon_matches_torchs(monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "others"), [("inductor", {}), ("eager", {"wide": (5, 7), "large": (300, 120)})]
+)
+def test_muon_matches_torchs(monkeypatch, backend, others):
     # torch orthogonalizes in bfloat16. Without that cast, the two can be compared closely.
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    shapes = {"wide": (5, 7), "twin": (5, 7), "tall": (7, 5), "large": (300, 120)}
+    shapes = {"tall": (7, 5), "twin": (7, 5), **others}
     params = tensors(0, shapes)
-    ours, theirs = InPlace(muon(0.1), params), torch.optim.Muon(params.values(), lr=0.1)
+    ours, theirs = (
+        InPlace(muon(0.1, backend=backend), params),
+        torch.optim.Muon(params.values(), lr=0.1),
+    )
     for step in range(5):
         ours.step(grads := tensors(step + 1, shapes))
         for name, param in params.items():

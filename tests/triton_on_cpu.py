@@ -60,7 +60,9 @@ class _Launcher:
 
         kinds = ("pointwise", "reduction", "persistent_reduction", "foreach")
         with mock.patch.multiple(triton_heuristics, **dict.fromkeys(kinds, decorator)):
-            self.function = _load(name, source, libdevice=_LIBDEVICE)
+            self.function = _load(
+                name, source.replace("tl.range(", "span("), libdevice=_LIBDEVICE, span=_span
+            )
 
     def run(self, *args, stream):
         names = self.function.arg_names
@@ -68,6 +70,11 @@ class _Launcher:
         blocks = {name: 512 if name == "XBLOCK" else 16 for name in names[len(args) :]}
         grid = triton_heuristics.GridExpr.from_meta(self.meta, blocks)
         self.function[grid.eval_slow(dict(zip(names, args, strict=False)))](*args, **blocks)
+
+
+def _span(*bounds):
+    """`tl.range`, which the interpreter of Triton 3.6 cannot run beside NumPy 2.4."""
+    return range(*(n.handle.data.item() if isinstance(n, tl.tensor) else n for n in bounds))
 
 
 # CUDA's maths library does not exist in the interpreter.
