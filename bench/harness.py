@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import json
 import operator
@@ -106,6 +107,7 @@ class Job:
             held = torch.cuda.memory_allocated(self.device)
             work()
             return torch.cuda.max_memory_allocated(self.device) - held
+        ctypes.CDLL(None).malloc_trim(0)  # or new tensors could hide in memory that was freed
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         held = _resident("VmRSS")
         work()

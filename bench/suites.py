@@ -47,7 +47,6 @@ def adamw(job: Job) -> None:
             oc.optimizers.adamw(**CORRECTED, update_rms_clip=1.0), params
         )[0],
         "ours, under OneCycleLR": lambda: (optimizer.step(noise_stddev=SIGMA), scheduler.step()),
-        **{name: peer(name, params) for name in job.peers},
     }
     moved = dict.fromkeys(steps, must_move(params, yardstick))
     if job.device.type == "cuda":
@@ -58,6 +57,8 @@ def adamw(job: Job) -> None:
         )
     job.race(steps, moved)
     _memory(job, "ours", opt, params)
+    if job.peers:  # in a race of their own, since they would leave the first one few rounds
+        job.race({"ours": steps["ours"], **{name: peer(name, params) for name in job.peers}})
 
 
 def pure(job: Job) -> None:
