@@ -107,8 +107,8 @@ def test_adafactor_keeps_nothing_the_size_of_a_leaf():
 
 def test_the_large_leaves_of_gpt2_share_launches():
     report = oc.explain(adamw(**CORRECTED), meta(gpt2()), target="cuda")
-    assert [len(bucket.leaves) for bucket in report.buckets] == [98, 50]
-    assert report.cost.launches == 1 + 6 + 1  # the small leaves, and 50 = 6·8 + 2
+    assert [len(bucket.leaves) for bucket in report.buckets] == [50, 98]  # in the model's order
+    assert report.cost.launches == 6 + 1 + 1  # 50 = 6·8 + 2, and the small leaves
     assert_builds(max(report.kernels, key=lambda kernel: kernel.calls).source)
 
 
