@@ -6,6 +6,9 @@ PINS ?= --constraint constraints.txt
 JOBS ?= auto
 BIN := $(VENV)/bin
 
+# pip compiles no bytecode, which takes it minutes, so Python has to keep what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench test-gpu bench-gpu
 
 demo: $(VENV)/has-demo
@@ -30,5 +33,5 @@ bench-gpu: $(VENV)/has-demo
 
 $(VENV)/has-demo $(VENV)/has-dev: $(VENV)/has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PINS) --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile $(PINS) --editable ".[$*]"
 	touch $@
