@@ -18,20 +18,20 @@ def blocks(page, language):
     )
 
 
-def run_python(page, folder):
-    script = folder / "page.py"
-    script.write_text("\n".join(blocks(page, "python")), "utf-8")
+def run_python(script):
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
+        patch.chdir(script.parent)
         runpy.run_path(str(script))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_blocks(page, tmp_path, ranks):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page, "python")), "utf-8")
     if page == "distributed.md":
-        ranks(2, run_python, page, tmp_path)
+        ranks(2, run_python, script)
     else:
-        run_python(page, tmp_path)
+        run_python(script)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
