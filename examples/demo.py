@@ -5,7 +5,6 @@ import functools
 import secrets
 import statistics
 import time
-from typing import Any
 
 import opake.optimizers
 import torchopt
@@ -13,6 +12,7 @@ from opake.dpsgd.clipping import clipped_grad
 from opake.dpsgd.noise import gaussian_noise
 from opake.dpsgd.sampling import PoissonSampler
 from opake.random import fold_in, key
+from torch import Tensor
 from tqdm import tqdm
 
 import budget
@@ -24,14 +24,14 @@ EPSILON, DELTA, BATCH, STEPS, LR = 3.0, 1e-5, 128, 200, 0.01
 
 @oc.rule
 def my_adamw(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-3,
-    betas: Any = (0.9, 0.999),
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.01,
-) -> Any:
+) -> Tensor:
     m = state.ema("mu", g, betas[0], debias=True)
     v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)
     u = oc.direction(m / (v.sqrt() + eps))

@@ -1,13 +1,16 @@
 """Optimizers for differentially private training, compiled from short update rules."""
 
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError, RuleError
+from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.gradients import NoisedPytree, SecondMomentNoiseOutput
-from opake_compile.fronts.in_place import compile
+from opake_compile.fronts.in_place import CompiledOptimizer, compile
 from opake_compile.fronts.opacus import attach_opacus
 from opake_compile.fronts.rule import rule
 from opake_compile.fronts.trainer import trainer_callback
 from opake_compile.report.explain import explain
-from opake_compile.tracing.tracer import require
+from opake_compile.report.report import Report
+from opake_compile.tracing.context import require
+from opake_compile.tracing.state import RuleState
 from opake_compile.tracing.vocabulary import (
     direction,
     gaussian,
@@ -21,13 +24,19 @@ from opake_compile.tracing.vocabulary import (
 # The built-in rules are written against the names above.
 from opake_compile import optimizers, serialization
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CheckpointError",
+    "CompiledOptimizer",
     "ConfigurationError",
     "InputTypeError",
     "NoisedPytree",
+    "Report",
     "RuleError",
+    "RuleState",
     "SecondMomentNoiseOutput",
+    "Transformation",
     "attach_opacus",
     "compile",
     "direction",

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from opake_compile.graph import marks, ops
-from opake_compile.graph.form import form
+from opake_compile.graph.spec import spec_of
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
 
@@ -71,10 +71,10 @@ def _combine(node: Node, args: list[Any], terms: list[_Term | None]) -> _Term:
         return _Term(a[0] / args[1], moves)
     if name == "where" and len(args) == 3 and terms[0] is None:
         return _Term(torch.where(args[0], 1.0 * a[1], 1.0 * a[2]), moves)
-    if name == "detach" or (name in ops.CASTS and form(node).dtype.is_floating_point):
+    if name == "detach" or (name in ops.CASTS and spec_of(node).dtype.is_floating_point):
         return noisy[0]
     if node.target is marks.direction and node.kwargs["clip"] is None:
         return noisy[0]
-    if name in ops.REARRANGEMENTS and (not isinstance(a[0], Value) or a[0].form.host):
+    if name in ops.REARRANGEMENTS and (not isinstance(a[0], Value) or a[0].spec.host):
         return _Term(a[0], (*moves, node))
     raise NotLinear(node)

@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from opake_compile.graph import marks, ops
-from opake_compile.graph.form import NUMBER
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.spec import NUMBER
 from opake_compile.graph.value import Value
 from opake_compile.passes.linear import NotLinear, coefficient
 
@@ -24,7 +24,7 @@ def noise_variance(graph: RuleGraph) -> None:
     """
     moments = [m for m in graph.find(marks.second_moment) if m.node.kwargs["correct"]]
     # All variances come first: a correction is not linear, and must stay behind its mark.
-    tracked = [(moment, *_track(moment)) for moment in moments]
+    tracked = [(moment, *_track(graph, moment)) for moment in moments]
     for moment, old, new in tracked:
         hat = moment.detail("hat")
         graph.line = moment.node.meta["line"]
@@ -36,9 +36,9 @@ def noise_variance(graph: RuleGraph) -> None:
                 graph.replace(read, functools.partial(_subtract, moment, old))
 
 
-def _track(moment: Value) -> tuple[Value, Value]:
+def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
     """Add the recurrence of `φ`, and give its old and its new value."""
-    graph, name, x = moment.graph, moment.detail("name"), moment.detail("square").operand
+    name, x = moment.detail("name"), moment.detail("square").operand
     graph.line = moment.node.meta["line"]
     try:
         a = coefficient(x)
@@ -52,11 +52,11 @@ def _track(moment: Value) -> tuple[Value, Value]:
         ) from None
     deviation = graph.sigma if type(a) is int and abs(a) == 1 else a * graph.sigma
     variance, decay = deviation * deviation, moment.detail("decay")
-    if not variance.form.host or (isinstance(decay, Value) and not decay.form.host):
+    if not variance.spec.host or (isinstance(decay, Value) and not decay.spec.host):
         variance = variance + x.zeros_like()
         if moment.detail("axis") is not None:
             variance = variance.mean(moment.detail("axis"))
-    kind = NUMBER if variance.form.host else graph.slots[name].form
+    kind = NUMBER if variance.spec.host else graph.slots[name].spec
     old = graph.declare(f"{name}_phi", kind, 0.0, variance_of=name)
     new = old + variance if decay is None else decay * old + (1 - decay) * variance
     new.node.meta["label"] = f"{name}_phi′"
@@ -66,7 +66,7 @@ def _track(moment: Value) -> tuple[Value, Value]:
 
 def _subtract(moment: Value, phi: Value, v: Value) -> Any:
     # An absolute floor is in the gradient's units, which a per-element coefficient leaves.
-    absolute = moment.detail("variance_floor") if phi.form.host else None
+    absolute = moment.detail("variance_floor") if phi.spec.host else None
     relative = moment.detail("relative_floor")
     signal = v - phi
     signal.node.meta["label"] = "signal"

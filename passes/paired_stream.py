@@ -34,9 +34,9 @@ def paired_stream(graph: RuleGraph) -> None:
         for moment in moments:
             moment.node.update_kwarg("correct", False)
         for moment in takers:
-            _feed(moment)
+            _feed(graph, moment)
     for moment in takers:
-        graph.replace(moment, functools.partial(_with_fallback, paired=graph.target.paired))
+        graph.replace(moment, functools.partial(_with_fallback, graph))
 
 
 def _is_the_gradient(x: Value) -> bool:
@@ -53,27 +53,27 @@ def _is_the_gradient(x: Value) -> bool:
     return not isinstance(a, Value) and abs(a) == 1 and not uses_state
 
 
-def _feed(moment: Value) -> None:
-    graph, square = moment.graph, moment.detail("square")
+def _feed(graph: RuleGraph, moment: Value) -> None:
+    square = moment.detail("square")
     if not _is_the_gradient(square.operand):
         raise ConfigurationError(
             f"The second stream estimates g², but {moment.detail('name')!r} averages the square "
             f"of something else, in `{square.node.meta['line'].text}`. {DROP_IT}"
         )
-    graph.replace(square, lambda _: graph.input("squares", None, graph.grad_form, "g²"))
+    graph.replace(square, lambda _: graph.input("squares", None, graph.grad_spec, "g²"))
 
 
-def _with_fallback(moment: Value, paired: bool) -> Value:
+def _with_fallback(graph: RuleGraph, moment: Value) -> Value:
     fallback, floor = moment.detail("fallback"), moment.detail("fallback_floor")
     stand_in = fallback * fallback
-    if moment.detail("axis") is not None and stand_in.form.shape != moment.form.shape:
+    if moment.detail("axis") is not None and stand_in.spec.shape != moment.spec.shape:
         stand_in = stand_in.mean(moment.detail("axis"))
 
     def floored(x: Value) -> Value:
         return x.clamp_min(floor) if isinstance(floor, Value) or floor else x
 
-    if paired:
+    if graph.target.paired:
         result = floored(stand_in.where(moment.operand <= 0, moment))
     else:
         result = floored(stand_in).where(moment.operand < 0, moment)
-    return moment.graph.mark(marks.noise_free, result)
+    return graph.mark(marks.noise_free, result)

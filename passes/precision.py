@@ -27,19 +27,19 @@ def precision(graph: RuleGraph) -> None:
 
     for node in graph.live():
         value, (role, _) = Value(graph, node), node.meta.get("source", ("", None))
-        stored = {"param": target.param_dtype, "state": target.storage_dtype(value.form)}
+        stored = {"param": target.param_dtype, "state": target.storage_dtype(value.spec)}
         may_differ = role in ("grad", "squares", "foreign")  # their dtype is the caller's choice
-        if may_differ or (not value.form.host and stored.get(role, value.dtype) != value.dtype):
+        if may_differ or (not value.spec.host and stored.get(role, value.dtype) != value.dtype):
             graph.replace(value, lambda x: graph.mark(marks.load, x, dtype=x.dtype))
 
     def store(node: Node, dtype: torch.dtype, persists: bool) -> Node:
         graph.line = node.meta["line"] or graph.line
         value = Value(graph, node)
         stochastic = persists and target.stochastic_rounding and dtype == torch.bfloat16
-        kind = replace(value.form, dtype=dtype)
+        kind = replace(value.spec, dtype=dtype)
         return graph.mark(marks.store, value, kind, dtype=dtype, stochastic=stochastic).node
 
     for name, node in graph.writes.items():
-        if not graph.slots[name].form.host:
-            graph.writes[name] = store(node, target.storage_dtype(graph.slots[name].form), True)
+        if not graph.slots[name].spec.host:
+            graph.writes[name] = store(node, target.storage_dtype(graph.slots[name].spec), True)
     graph.update = store(graph.update, target.param_dtype, target.in_place)

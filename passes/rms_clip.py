@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from opake_compile.graph import marks
@@ -17,11 +18,11 @@ def rms_clip(graph: RuleGraph) -> None:
     """
     for direction in graph.find(marks.direction):
         if direction.detail("clip") is not None:
-            graph.replace(direction, _clipped)
+            graph.replace(direction, functools.partial(_clipped, graph))
 
 
-def _clipped(u: Value) -> Any:
-    rms = u.graph.root_mean_square(u, u.detail("name"))
+def _clipped(graph: RuleGraph, u: Value) -> Any:
+    rms = graph.root_mean_square(u, u.detail("name"))
     factor = 1 / (rms / u.detail("clip")).clamp_min(1.0)
     rms.node.meta["label"], factor.node.meta["label"] = "rms", "clip_factor"
     return u * factor

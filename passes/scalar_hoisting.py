@@ -9,8 +9,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opake_compile.graph import marks, ops
-from opake_compile.graph.form import NUMBER, form
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.spec import NUMBER, spec_of
 from opake_compile.graph.value import Value
 
 _TAKE_A_TENSOR = ("add", "sub", "mul", "truediv", "clamp_min", "clamp_max", "lt", "le", "gt", "ge")
@@ -28,7 +28,7 @@ def scalar_hoisting(graph: RuleGraph) -> None:
     entries: dict[Node, Node] = {}
 
     def entry(node: Node) -> Node:
-        if form(node).host and node not in entries:
+        if spec_of(node).host and node not in entries:
             entries[node] = graph.mark(marks.scalar, Value(graph, node), index=len(entries)).node
         return entries.get(node, node)
 
@@ -37,10 +37,10 @@ def scalar_hoisting(graph: RuleGraph) -> None:
         return graph.add(operator.add, (arg, 0), {}, NUMBER).node if is_literal else arg
 
     for node in graph.live():
-        if form(node).host or node.op == "placeholder":
+        if spec_of(node).host or node.op == "placeholder":
             continue
         graph.line = node.meta["line"]
         if graph.baked and ops.op_name(node) in _TAKE_A_TENSOR:
-            if all(form(arg).dtype.is_floating_point for arg in node.all_input_nodes):
+            if all(spec_of(arg).dtype.is_floating_point for arg in node.all_input_nodes):
                 node.args = tuple(map(as_node, node.args))
         node.args, node.kwargs = map_arg(node.args, entry), map_arg(node.kwargs, entry)

@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 from opake_compile.graph import marks, ops
-from opake_compile.graph.form import form
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.spec import spec_of
 from opake_compile.graph.value import Value
 
 _NORMS = ("norm", "linalg_vector_norm")
@@ -29,10 +29,10 @@ def shard_sums(graph: RuleGraph) -> None:
     rewrites = []
     for node in graph.live():
         name = ops.op_name(node)
-        if node.meta.get("opaque") or form(node).axes is None:
+        if node.meta.get("opaque") or spec_of(node).axes is None:
             graph.needs_whole_leaf = True
         elif node.op != "placeholder" and name in ops.REDUCTIONS:
-            axes = form(node.all_input_nodes[0]).axes or ()
+            axes = spec_of(node.all_input_nodes[0]).axes or ()
             dims, keepdim, order = ops.reduction(name, len(axes), node.args, node.kwargs)
             if not sharded.isdisjoint(axes[dim] for dim in dims):
                 is_sum = name in ("sum", "mean") or (name in _NORMS and order in (None, 2, "fro"))
@@ -40,12 +40,12 @@ def shard_sums(graph: RuleGraph) -> None:
                 rewrites.append((Value(graph, node), dims, keepdim))
     if not graph.needs_whole_leaf:
         for value, dims, keepdim in rewrites:
-            graph.replace(value, functools.partial(_across_shards, dims, keepdim))
+            graph.replace(value, functools.partial(_across_shards, graph, dims, keepdim))
 
 
-def _across_shards(dims: list[int], keepdim: bool, reduced: Value) -> Any:
-    graph, name, x = reduced.graph, ops.op_name(reduced.node), reduced.operand
-    axes = tuple(a for dim, a in enumerate(x.form.axes or ()) if dim in dims and a is not None)
+def _across_shards(graph: RuleGraph, dims: list[int], keepdim: bool, reduced: Value) -> Any:
+    name, x = ops.op_name(reduced.node), reduced.operand
+    axes = tuple(a for dim, a in enumerate(x.spec.axes or ()) if dim in dims and a is not None)
     x = x.to(graph.target.dtype)
     local = (x * x if name in _NORMS else x).sum(dims, keepdim)
     total = graph.mark(marks.shard_sum, local, axes=axes)

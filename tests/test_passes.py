@@ -12,7 +12,7 @@ from expecttest import assert_expected_inline
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, Functional, close, noised, sigma_at, tensors, train
 from opake_compile.graph import marks
-from opake_compile.graph.form import Target, form
+from opake_compile.graph.spec import Target, spec_of
 from opake_compile.passes import PASSES
 from opake_compile.report.graphs import describe_graph
 from rules import adabelief
@@ -258,7 +258,9 @@ def test_the_clip_bounds_the_rms_of_the_model_and_not_of_a_leaf(bound, rms):
 def test_no_hint_is_left_and_the_graph_gives_what_it_gave():
     def result(name):
         module = after(name, small(**CORRECTED)).graph_module
-        inputs = [torch.full(form(n).shape, 0.7) for n in module.graph.find_nodes(op="placeholder")]
+        inputs = [
+            torch.full(spec_of(n).shape, 0.7) for n in module.graph.find_nodes(op="placeholder")
+        ]
         return module(*inputs), {node.target for node in module.graph.nodes} & set(marks.HINTS)
 
     (before, hints), (now, left) = result("rms_clip"), result("drop_hints")

@@ -11,7 +11,7 @@ import torch
 import opake_compile as oc
 from opake_compile.cli import inputs
 from opake_compile.errors import UnfitLeaf
-from opake_compile.graph.form import Target
+from opake_compile.graph.spec import Target
 from opake_compile.tracing.tracer import trace
 
 _SHAPES = {"bias": (7,), "small": (5, 7), "twin": (5, 7), "large": (150, 256)}

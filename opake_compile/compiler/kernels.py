@@ -16,7 +16,7 @@ from opake_compile.compiler.program import Program
 from opake_compile.compiler.rounding import random_bits, round_stochastically
 from opake_compile.compiler.stages import Stage, is_per_leaf, source_of
 from opake_compile.graph import marks
-from opake_compile.graph.form import Form, form
+from opake_compile.graph.spec import Spec, spec_of
 
 
 class Mode(enum.Enum):
@@ -60,7 +60,7 @@ def make_kernel(
 ) -> Kernel:
     """The kernel of a stage. With `workers`, per-worker operands have a first axis for them."""
 
-    def dims(kind: Form, per_leaf: bool = True) -> Dims:
+    def dims(kind: Spec, per_leaf: bool = True) -> Dims:
         names: Dims = tuple(None if a is None else f"axis{a}" for a in kind.axes or ())
         if program.opaque:
             names = (BY_VALUE,) * len(kind.shape)
@@ -68,12 +68,12 @@ def make_kernel(
             names = (LENGTH,) if packing == Packing.FLAT else (BATCH, *names)
         return (None, *names) if workers and kind.per_worker else names
 
-    operands = [(None,), *(dims(form(node), is_per_leaf(node)) for node in stage.inputs)]
+    operands = [(None,), *(dims(spec_of(node), is_per_leaf(node)) for node in stage.inputs)]
     destinations = []
     if stage.writes and mode != Mode.DIFFERENTIABLE:
         overwritten = _overwritten(program, stage, mode)
-        kinds = [program.slots[name].form for name in program.tensor_writes]
-        for at, kind in enumerate([*kinds, program.graph.leaf_form]):
+        kinds = [program.slots[name].spec for name in program.tensor_writes]
+        for at, kind in enumerate([*kinds, program.graph.leaf_spec]):
             destinations.append(overwritten.get(at, len(operands)))
             if at not in overwritten:
                 operands.append(dims(kind))
@@ -84,7 +84,7 @@ def make_kernel(
         leaf_dims=tuple(0 if is_per_leaf(node) else None for node in stage.inputs)
         if packing == Packing.STACKED
         else None,
-        worker_dims=tuple(0 if workers and form(n).per_worker else None for n in stage.inputs),
+        worker_dims=tuple(0 if workers and spec_of(n).per_worker else None for n in stage.inputs),
         outputs=tuple(_output(node, workers) for node in stage.outputs),
         destinations=tuple(destinations),
     )
@@ -125,11 +125,11 @@ class _Plan(NamedTuple):
 
 def _output(node: Node, workers: bool) -> _Output:
     is_mark = node.target in (*marks.EXCHANGES, marks.store)
-    per_worker = form(node.all_input_nodes[0] if is_mark else node).per_worker
+    per_worker = spec_of(node.all_input_nodes[0] if is_mark else node).per_worker
     return _Output(
         node.target if is_mark else None,
         0 if workers and per_worker else None,
-        form(node).dtype,
+        spec_of(node).dtype,
         bool(node.kwargs.get("stochastic")),
     )
 

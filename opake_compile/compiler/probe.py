@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
-from opake_compile.graph.form import Target
+from opake_compile.graph.spec import Target
 from opake_compile.tracing.recipe import Hypers, Recipe
 from opake_compile.tracing.tracer import trace
 

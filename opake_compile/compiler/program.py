@@ -13,9 +13,9 @@ from torch.fx.node import map_arg
 from opake_compile.compiler.stages import cut, source_of
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import host, marks, ops
-from opake_compile.graph.form import Shape, Target, form
-from opake_compile.graph.graph import Fit, RuleGraph
+from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.host import HostFunction, Number, Source
+from opake_compile.graph.spec import Shape, ShapeUse, Target, spec_of
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
 from opake_compile.tracing.recipe import Hypers, Recipe
@@ -69,12 +69,12 @@ class Program:
         group = recipe.options.process_group
         suffix = "" if group is None else f"@{dist.get_rank(group)}"
         self.stored_name = {
-            name: name + (suffix if slot.form.per_worker else "")
+            name: recipe.state_names.get(name, name) + (suffix if slot.spec.per_worker else "")
             for name, slot in graph.slots.items()
         }
         self.slots = {self.stored_name[name]: slot for name, slot in graph.slots.items()}
         writes = {self.stored_name[name]: node for name, node in graph.writes.items()}
-        self.host_state = [name for name, slot in self.slots.items() if slot.form.host]
+        self.host_state = [name for name, slot in self.slots.items() if slot.spec.host]
         self.host_writes = [name for name in writes if name in self.host_state]
         self.tensor_writes = [name for name in writes if name not in self.host_state]
 
@@ -91,13 +91,13 @@ class Program:
         self.reads_sizes = any(
             role == "size" for role, _ in self.numbers.sources | self._guards.sources
         )
-        live = [node for node in graph.live() if not form(node).host]
-        self.opaque = any(node.meta.get("opaque") or form(node).axes is None for node in live)
+        live = [node for node in graph.live() if not spec_of(node).host]
+        self.opaque = any(node.meta.get("opaque") or spec_of(node).axes is None for node in live)
         self.flat = all(map(_works_flat, live))
         self.rounds = any(node.kwargs["stochastic"] for node in self.results)
         sums = {str(node.kwargs["name"]): node for node in live if node.target is marks.global_sum}
         self.sums = {name: node.meta["line"] for name, node in sums.items()}
-        self.sums_per_worker = {name for name, node in sums.items() if form(node).per_worker}
+        self.sums_per_worker = {name for name, node in sums.items() if spec_of(node).per_worker}
 
     def holds(self, hypers: Hypers, shape: Shape) -> bool:
         """Whether the rule would take the same branches with these numbers."""
@@ -110,16 +110,16 @@ class Program:
         numbers = hypers.numbers | size_inputs(shape)
         if not isinstance(init, Node):
             return float(init)
-        if form(init).host:
+        if spec_of(init).host:
             return HostFunction([init])(numbers)[0]
         return _evaluate(self.graph, init, numbers, param().to(self.target.dtype))
 
 
 def _works_flat(node: Node) -> bool:
     if node.op == "placeholder":
-        return form(node).full or (source_of(node)[0] == "constant" and not form(node).shape)
+        return spec_of(node).full or (source_of(node)[0] == "constant" and not spec_of(node).shape)
     if node.target in (marks.global_sum, marks.worker_mean, marks.store):
-        return form(node.all_input_nodes[0]).full
+        return spec_of(node.all_input_nodes[0]).full
     return ops.is_elementwise(ops.op_name(node)) and not node.meta.get("opaque")
 
 
@@ -128,15 +128,15 @@ def _evaluate(
 ) -> Any:
     """Run the part of a graph that makes an initial value. Any other tensor lends only a shape."""
     values: dict[Node, Any] = {}
-    for node in ancestors([result], stop=lambda node: form(node).host):
+    for node in ancestors([result], stop=lambda node: spec_of(node).host):
         role, key = source_of(node)
-        if form(node).host:
-            dtype = torch.bool if form(node).dtype == torch.bool else param.dtype
+        if spec_of(node).host:
+            dtype = torch.bool if spec_of(node).dtype == torch.bool else param.dtype
             values[node] = host.as_tensor(HostFunction([node])(numbers)[0], dtype, param.device)
         elif role == "constant":
-            values[node] = graph.constants[key].to(param.device, form(node).dtype)
+            values[node] = graph.constants[key].to(param.device, spec_of(node).dtype)
         elif node.op == "placeholder":
-            shape = form(node).shape_for(tuple(param.shape))
+            shape = spec_of(node).shape_for(tuple(param.shape))
             values[node] = param if role == "param" else param.new_zeros(shape)
         else:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -146,7 +146,7 @@ def _evaluate(
     return values[result]
 
 
-def _shape_class(shape: Shape, fit: Fit) -> Any:
+def _shape_class(shape: Shape, fit: ShapeUse) -> Any:
     return (None, tuple(min(size, 2) for size in shape), shape)[fit]
 
 
@@ -166,14 +166,14 @@ class Compiler:
                 f"A hyper-parameter of {self.recipe.name} must be a number, a sequence of "
                 f"numbers or a hashable setting; got an {error}."
             ) from None
-        for fit in Fit:
+        for fit in ShapeUse:
             for program in self._programs.get((variant, fit, _shape_class(shape, fit)), ()):
                 if program.holds(hypers, shape):
                     return program
         program = Program(self.recipe, hypers, shape, target)
-        fit = program.graph.fit
+        fit = program.graph.shape_use
         if not program.flat:  # its kernels have a loop for each axis of the leaf
-            fit = max(fit, Fit.RANK)
+            fit = max(fit, ShapeUse.RANK)
         known = self._programs.setdefault((variant, fit, _shape_class(shape, fit)), [])
         known[:] = [program, *known[: _MOST_VARIANTS - 1]]
         return program

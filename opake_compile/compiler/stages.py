@@ -12,8 +12,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opake_compile.graph import marks, ops
-from opake_compile.graph.form import form
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.spec import spec_of
 from opake_compile.graph.walk import ancestors, copy_into
 
 
@@ -56,7 +56,7 @@ def is_cheap(node: Node) -> bool:
         return True
     if node.meta.get("opaque") or name == "transpose":
         return False
-    before, after = form(node.all_input_nodes[0]).shape, form(node).shape
+    before, after = spec_of(node.all_input_nodes[0]).shape, spec_of(node).shape
     return [n for n in before if n != 1] == [n for n in after if n != 1]
 
 
@@ -88,7 +88,7 @@ def cut(graph: RuleGraph, results: list[Node]) -> list[Stage]:
     small = {
         node
         for node in from_leaf
-        if math.prod(form(node).shape) < math.prod(graph.shape)
+        if math.prod(spec_of(node).shape) < math.prod(graph.shape)
         and node.target not in (marks.store, marks.extent)
     }
     outputs: list[dict[Node, None]] = [{} for _ in range(last)] + [dict.fromkeys(results)]
@@ -123,7 +123,7 @@ def _stage(inputs: list[Node], scalars: list[Node], outputs: list[Node], writes:
     copies = {node: graph.placeholder(f"input{at}") for at, node in enumerate(inputs)}
     for node in scalars:
         copies[node] = graph.call_function(operator.getitem, (table, node.kwargs["index"]))
-        if form(node).dtype == torch.bool:
+        if spec_of(node).dtype == torch.bool:
             copies[node] = graph.call_function(operator.ne, (copies[node], 0))
     results = [node.all_input_nodes[0] if writes else node for node in outputs]
     copy_into(graph, results, copies)

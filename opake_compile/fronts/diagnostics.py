@@ -35,10 +35,10 @@ def _noise(program: Program, state: Mapping[str, Any]) -> list[float]:
     Each moment weighs as much as the leaf, also where it is a factor of it.
     """
     tracked = [
-        (state[slot.variance_of], state[name], slot.form.host)
+        (state[slot.variance_of], state[name], slot.spec.host)
         for name, slot in program.slots.items()
-        if slot.variance_of is not None and name in state and not slot.form.per_worker
-        if not program.graph.slots[slot.variance_of].form.per_worker
+        if slot.variance_of is not None and name in state and not slot.spec.per_worker
+        if not program.graph.slots[slot.variance_of].spec.per_worker
     ]
     # A `φ` with one value for each element belongs to a moment of the update, in other units.
     tracked = [item for item in tracked if item[2]] or tracked

@@ -11,8 +11,8 @@ from opake_compile.compiler.probe import check_arguments
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.functional import Transformation
 from opake_compile.graph.source import Line, rule_error
+from opake_compile.tracing.context import ACTIVE
 from opake_compile.tracing.recipe import MARK_OPTIONS, OPTION_DEFAULTS, Options, Recipe, recipe_of
-from opake_compile.tracing.tracer import ACTIVE
 
 _Parameter = inspect.Parameter
 

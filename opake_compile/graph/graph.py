@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -13,18 +12,11 @@ import torch.fx
 from torch.fx import Node
 
 from opake_compile.graph import marks
-from opake_compile.graph.form import INTEGER, NUMBER, Form, Shape, Target, form
+from opake_compile.graph.record import record
 from opake_compile.graph.source import Line, line_of, rule_error, users_frame
+from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
 from opake_compile.graph.value import Value, unwrap
 from opake_compile.graph.walk import ancestors
-
-
-class Fit(enum.IntEnum):
-    """How like the traced leaf another leaf has to be for the graph to hold for it."""
-
-    ANY = 0
-    RANK = 1  # the same rank, with ones in the same places
-    SHAPE = 2
 
 
 @dataclass
@@ -37,7 +29,7 @@ class Slot:
         variance_of: The second moment whose noise variance this is.
     """
 
-    form: Form
+    spec: Spec
     init: Node | float
     line: Line
     published: bool = False
@@ -63,7 +55,7 @@ class RuleGraph:
         self.fx = torch.fx.Graph()
         self.shape = shape
         self.target = target
-        self.fit = Fit.ANY
+        self.shape_use = ShapeUse.NONE
         self.slots: dict[str, Slot] = {}
         self.writes: dict[str, Node] = {}
         self.guards: dict[Node, float] = {}
@@ -76,27 +68,27 @@ class RuleGraph:
         self.in_users_pass = False
         self.frames: dict[int, FrameType] = {}
         self._inputs: dict[tuple[str, Any], Node] = {}
-        self.leaf_form = Form(shape, target.dtype, tuple(range(len(shape))), full=True)
-        self.grad_form = replace(self.leaf_form, per_worker=target.workers is not None)
-        self.grad = self.input("grad", None, self.grad_form, "g")
-        self.param = self.input("param", None, self.leaf_form, "p")
+        self.leaf_spec = Spec(shape, target.dtype, tuple(range(len(shape))), full=True)
+        self.grad_spec = replace(self.leaf_spec, per_worker=target.workers is not None)
+        self.grad = self.input("grad", None, self.grad_spec, "g")
+        self.param = self.input("param", None, self.leaf_spec, "p")
         self.step = self.input("step", None, INTEGER, "t")
         self.update: Node = self.grad.node
 
     def input(
-        self, role: str, key: Any, kind: Form, label: str, number: float | None = None
+        self, role: str, key: Any, kind: Spec, label: str, number: float | None = None
     ) -> Value:
         """The input with this role and key. `number` is its value, if a rule may branch on it."""
         if (role, key) not in self._inputs:
             name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"{role}_{label}")
             node = self.fx.placeholder(f"{name}_{len(self._inputs)}")
-            node.meta.update(source=(role, key), form=kind, label=label, number=number, line=None)
+            node.meta.update(source=(role, key), spec=kind, label=label, number=number, line=None)
             self._inputs[role, key] = node
         return Value(self, self._inputs[role, key])
 
     def size(self, axis: int) -> Value:
         """The length of an axis of the whole leaf."""
-        self.narrow(Fit.RANK)
+        self.use_shape(ShapeUse.RANK)
         return self.input("size", axis, INTEGER, f"shape[{axis}]", self.shape[axis])
 
     @property
@@ -104,32 +96,36 @@ class RuleGraph:
         """The standard deviation of the noise in each coordinate of the gradient."""
         return self.input("sigma", None, NUMBER, "σ")
 
-    def add(self, target: Any, args: Any, kwargs: Any, kind: Form, **meta: Any) -> Value:
+    def add(self, target: Any, args: Any, kwargs: Any, kind: Spec, **meta: Any) -> Value:
         """Append a call of a function, or of a method by its name."""
         op = "call_method" if isinstance(target, str) else "call_function"
         node = self.fx.create_node(op, target, unwrap(tuple(args)), unwrap(kwargs))
-        node.meta.update(form=kind, line=self.current_line(), **meta)
+        node.meta.update(spec=kind, line=self.current_line(), **meta)
         return Value(self, node)
 
+    def record(self, target: Any, *args: Any, **kwargs: Any) -> Any:
+        """Append a call as a rule makes it, and work out the spec of its result."""
+        return record(self, target, args, kwargs)
+
     def mark(
-        self, mark: Callable[..., Any], value: Value, kind: Form | None = None, **details: Any
+        self, mark: Callable[..., Any], value: Value, kind: Spec | None = None, **details: Any
     ) -> Value:
-        """Append one of `marks`. Its result has the form of `value`, unless `kind` says so."""
-        kind = kind or value.form
+        """Append one of `marks`. Its result has the spec of `value`, unless `kind` says so."""
+        kind = kind or value.spec
         if kind.host:
             dtype = torch.bool if kind.dtype == torch.bool else self.target.dtype
-            kind = Form(dtype=dtype)
+            kind = Spec(dtype=dtype)
         return self.add(mark, (value,), details, kind)
 
     def total(self, value: Value, name: str) -> Value:
         """The sum of a value over the whole model."""
-        kind = Form(dtype=self.target.dtype, per_worker=value.form.per_worker)
+        kind = Spec(dtype=self.target.dtype, per_worker=value.spec.per_worker)
         return self.mark(marks.global_sum, value.to(self.target.dtype), kind, name=name)
 
     def root_mean_square(self, value: Value, name: str) -> Value:
         """The RMS of a value over the whole model."""
         value = value.to(self.target.dtype)
-        if value.form.full:
+        if value.spec.full:
             count = self.input("elements", name, INTEGER, "N")
         else:
             count = self.total(value.ones_like(), f"{name} count")
@@ -138,17 +134,17 @@ class RuleGraph:
         result: Value = (squares / count).sqrt()
         return result
 
-    def declare(self, name: str, kind: Form, init: Any, **details: Any) -> Value:
+    def declare(self, name: str, kind: Spec, init: Any, **details: Any) -> Value:
         """Add a piece of state, and give last step's value."""
         if name in self.slots or name in ("step", "train_param"):
             raise rule_error(f"The state name {name!r} is taken. Choose another.", self.line)
         self.slots[name] = Slot(kind, unwrap(init), self.current_line(), **details)
         return self.input("state", name, kind, name)
 
-    def narrow(self, fit: Fit) -> None:
+    def use_shape(self, use: ShapeUse) -> None:
         """Record that the graph depends on the leaf's shape this much."""
-        self.fit = max(self.fit, fit)
-        self.baked |= fit == Fit.SHAPE
+        self.shape_use = max(self.shape_use, use)
+        self.baked |= use == ShapeUse.SHAPE
 
     def current_line(self) -> Line:
         """The line of the user's code that new nodes stem from."""
@@ -184,7 +180,7 @@ class RuleGraph:
         users = [old.user] if isinstance(old, _Use) else list(old.node.users)
         self.line = old.node.meta["line"] or self.line
         new = build(old)
-        was, now = old.form, new.form
+        was, now = old.spec, new.spec
         if now.shape != was.shape or now.per_worker > was.per_worker:
             raise rule_error(
                 f"A pass replaced a value of shape {was.shape} with one of shape {now.shape}, or "
@@ -209,16 +205,16 @@ class RuleGraph:
         return ancestors([*self.writes.values(), self.update, *sums])
 
     def check(self) -> None:
-        """Raise unless the graph is a step: no cycle, and results of the right forms."""
+        """Raise unless the graph is a step: no cycle, and results of the right specs."""
         self.live()
         for name, node in self.writes.items():
-            if form(node).shape != self.slots[name].form.shape:
+            if spec_of(node).shape != self.slots[name].spec.shape:
                 raise rule_error(
-                    f"The state {name!r} has shape {self.slots[name].form.shape}, but is given "
-                    f"a value of shape {form(node).shape}.",
+                    f"The state {name!r} has shape {self.slots[name].spec.shape}, but is given "
+                    f"a value of shape {spec_of(node).shape}.",
                     node.meta["line"],
                 )
-        update = form(self.update)
+        update = spec_of(self.update)
         if update.shape != self.shape or update.host:
             raise rule_error(
                 f"The update has shape {update.shape}, but the parameter has shape {self.shape}. "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opake_compile.graph.form import Axes
+from opake_compile.graph.spec import Axes
 
 CASTS = frozenset({"to", "type", "float", "double", "half", "bfloat16", "bool", "int", "long"})
 LIKES = frozenset({"zeros_like", "ones_like"})

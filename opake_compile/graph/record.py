@@ -1,4 +1,4 @@
-"""Adding a torch call to a graph, and working out the form of its result."""
+"""Adding a torch call to a graph, and working out the spec of its result."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import torch
 from torch.fx.node import map_aggregate
 
 from opake_compile.graph import host, ops
-from opake_compile.graph.form import Form
-from opake_compile.graph.graph import Fit, RuleGraph
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.spec import ShapeUse, Spec
 from opake_compile.graph.spellings import SPELLINGS
-from opake_compile.graph.value import Value, values_in
+from opake_compile.graph.value import Recorder, Value, values_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -22,21 +21,21 @@ Kwargs = dict[str, Any]
 _KEEPS_INTEGERS = {"add", "sub", "mul", "floordiv", "mod", "neg", "abs", "clamp_min", "clamp_max"}
 
 
-def as_operand(graph: RuleGraph, arg: Any) -> Any:
+def as_operand(graph: Recorder, arg: Any) -> Any:
     """Make an input of a tensor that the rule made or closed over, and a float of NumPy's."""
     if isinstance(arg, torch.Tensor):
         dtype = graph.target.dtype if arg.is_floating_point() else arg.dtype
         graph.constants.append(arg)
         if arg.ndim:
-            graph.narrow(Fit.SHAPE)
-        kind = Form(tuple(arg.shape), dtype, None if arg.ndim else ())
+            graph.use_shape(ShapeUse.SHAPE)
+        kind = Spec(tuple(arg.shape), dtype, None if arg.ndim else ())
         return graph.input("constant", len(graph.constants) - 1, kind, "constant")
     if isinstance(arg, numbers.Real) and not isinstance(arg, bool):
         return int(arg) if isinstance(arg, numbers.Integral) else float(arg)
     return arg
 
 
-def record(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
+def record(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
     """Add a call of a function, or of a method by its name."""
     name = ops.op_name(target)
     is_operator = getattr(operator, name, None) is target
@@ -59,14 +58,14 @@ def record(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
     if name == "to":
         dtypes = [a.dtype if isinstance(a, Value) else a for a in (*args[1:], *kwargs.values())]
         dtype = next((d for d in dtypes if isinstance(d, torch.dtype)), args[0].dtype)
-        if dtype == args[0].dtype and not args[0].form.host:
+        if dtype == args[0].dtype and not args[0].spec.host:
             return args[0]
         args, kwargs = (args[0], dtype), {}
     if target is operator.mul and _is_zero_times_absent_param(graph, args):
         return 0.0
 
     operands = values_in((args, kwargs))
-    if all(value.form.host for value in operands):
+    if all(value.spec.host for value in operands):
         if name in host.OPS and not kwargs:
             return _record_on_host(graph, target, args)
         if not ops.is_elementwise(name) and not isinstance(target, str):
@@ -77,10 +76,10 @@ def record(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _is_operand(arg: Any) -> bool:
     """Whether the second argument of `max` is something to compare with, and not a dimension."""
-    return isinstance(arg, Value) and (arg.dtype != torch.int64 or not arg.form.host)
+    return isinstance(arg, Value) and (arg.dtype != torch.int64 or not arg.spec.host)
 
 
-def _is_zero_times_absent_param(graph: RuleGraph, args: Args) -> bool:
+def _is_zero_times_absent_param(graph: Recorder, args: Args) -> bool:
     """With no weight decay, `update` has to work without `params=`."""
     if graph.target.has_params:
         return False
@@ -92,10 +91,10 @@ def _is_zero_times_absent_param(graph: RuleGraph, args: Args) -> bool:
 
 
 def _pinned(args: Any) -> Any:
-    return map_aggregate(args, lambda a: a.item() if isinstance(a, Value) and a.form.host else a)
+    return map_aggregate(args, lambda a: a.item() if isinstance(a, Value) and a.spec.host else a)
 
 
-def _record_on_host(graph: RuleGraph, target: Any, args: Args) -> Value:
+def _record_on_host(graph: Recorder, target: Any, args: Args) -> Value:
     name = ops.op_name(target)
     known = [arg.node.meta.get("number") if isinstance(arg, Value) else arg for arg in args]
     whole = all(a.dtype == torch.int64 if isinstance(a, Value) else type(a) is int for a in args)
@@ -106,26 +105,26 @@ def _record_on_host(graph: RuleGraph, target: Any, args: Args) -> Value:
     else:
         dtype = torch.float64
     number = None if None in known else float(host.apply(name, known))
-    return graph.add(target, args, {}, Form(dtype=dtype, host=True), number=number)
+    return graph.add(target, args, {}, Spec(dtype=dtype, host=True), number=number)
 
 
-def _example(graph: RuleGraph, arg: Any) -> Any:
+def _example(graph: Recorder, arg: Any) -> Any:
     if not isinstance(arg, Value):
         return arg
     if arg.node.meta.get("extent") is not None:
         return arg.node.meta["extent"]
-    dtype = graph.target.dtype if arg.form.host and arg.dtype != torch.bool else arg.dtype
-    return torch.empty(arg.form.shape, dtype=dtype, device="meta")
+    dtype = graph.target.dtype if arg.spec.host and arg.dtype != torch.bool else arg.dtype
+    return torch.empty(arg.spec.shape, dtype=dtype, device="meta")
 
 
-def _run_example(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
+def _run_example(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
     examples, keywords = map_aggregate((args, kwargs), lambda arg: _example(graph, arg))
     function = getattr(torch.Tensor, target) if isinstance(target, str) else target
     return function(*examples, **keywords)
 
 
 def _as_size(arg: Any) -> Any:
-    if not isinstance(arg, Value) or not arg.form.host or arg.dtype == torch.float64:
+    if not isinstance(arg, Value) or not arg.spec.host or arg.dtype == torch.float64:
         return arg
     if arg.size_of is None:
         return arg.item()
@@ -134,24 +133,24 @@ def _as_size(arg: Any) -> Any:
     return extent
 
 
-def _record_on_tensors(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs) -> Any:
+def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
     name = ops.op_name(target)
     elementwise = ops.is_elementwise(name)
     if not elementwise:
-        graph.narrow(Fit.RANK)
+        graph.use_shape(ShapeUse.RANK)
         args, kwargs = map_aggregate((args, kwargs), _as_size)
     try:
         example = _run_example(graph, target, args, kwargs)
     except (TypeError, RuntimeError):
-        if not any(value.form.host for value in values_in((args, kwargs))):
+        if not any(value.spec.host for value in values_in((args, kwargs))):
             raise
         args, kwargs = _pinned((args, kwargs))  # torch wants a constant here, as in norm(p=...)
         example = _run_example(graph, target, args, kwargs)
 
-    operands = [value.form for value in values_in((args, kwargs))]
+    operands = [value.spec for value in values_in((args, kwargs))]
     per_worker = any(operand.per_worker for operand in operands)
     if isinstance(example, (tuple, list)):
-        group = graph.add(target, args, kwargs, Form(axes=None), opaque=True)
+        group = graph.add(target, args, kwargs, Spec(axes=None), opaque=True)
         parts = [
             _add_opaque(graph, operator.getitem, (group, at), {}, part, per_worker)
             for at, part in enumerate(example)
@@ -167,18 +166,18 @@ def _record_on_tensors(graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs
         axes = ops.result_axes(name, operands[0].axes, args, kwargs)
     if axes is None:
         return _add_opaque(graph, target, args, kwargs, example, per_worker)
-    full = axes == graph.leaf_form.axes and (bool(axes) or any(o.full for o in operands))
-    kind = Form(tuple(example.shape), example.dtype, axes, full, per_worker=per_worker)
+    full = axes == graph.leaf_spec.axes and (bool(axes) or any(o.full for o in operands))
+    kind = Spec(tuple(example.shape), example.dtype, axes, full, per_worker=per_worker)
     return graph.add(target, args, kwargs, kind)
 
 
 def _add_opaque(
-    graph: RuleGraph, target: Any, args: Args, kwargs: Kwargs, example: Any, per_worker: bool
+    graph: Recorder, target: Any, args: Args, kwargs: Kwargs, example: Any, per_worker: bool
 ) -> Value:
     """Add a call whose result is not known to line up with the leaf."""
-    graph.narrow(Fit.SHAPE)
+    graph.use_shape(ShapeUse.SHAPE)
     shape = tuple(example.shape)
     full = shape == graph.shape
-    axes = graph.leaf_form.axes if full else None if shape else ()
-    kind = Form(shape, example.dtype, axes, full, per_worker=per_worker)
+    axes = graph.leaf_spec.axes if full else None if shape else ()
+    kind = Spec(shape, example.dtype, axes, full, per_worker=per_worker)
     return graph.add(target, args, kwargs, kind, opaque=True)

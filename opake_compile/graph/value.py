@@ -6,18 +6,33 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from opake_compile.graph import host, marks
-from opake_compile.graph.form import INTEGER, Form, form
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.spec import INTEGER, Shape, ShapeUse, Spec, Target, spec_of
 
-if TYPE_CHECKING:
-    from opake_compile.graph.graph import RuleGraph
+
+class Recorder(Protocol):
+    """What values need of the graph that they are added to. `RuleGraph` documents each."""
+
+    shape: Shape
+    target: Target
+    leaf_spec: Spec
+    param: Value
+    constants: list[torch.Tensor]
+    guards: dict[Node, float]
+    baked: bool
+
+    def add(self, target: Any, args: Any, kwargs: Any, kind: Spec, **meta: Any) -> Value: ...
+    def record(self, target: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def input(self, role: str, key: Any, kind: Spec, label: str) -> Value: ...
+    def size(self, axis: int) -> Value: ...
+    def use_shape(self, use: ShapeUse) -> None: ...
 
 
 def unwrap(args: Any) -> Any:
@@ -30,12 +45,6 @@ def values_in(args: Any) -> list[Value]:
     found: list[Any] = []
     map_aggregate(args, found.append)
     return [arg for arg in found if isinstance(arg, Value)]
-
-
-def _record(graph: RuleGraph, target: Any, *args: Any, **kwargs: Any) -> Any:
-    from opake_compile.graph.record import record  # which builds Values in turn
-
-    return record(graph, target, args, kwargs)
 
 
 class Sizes(tuple["Value", ...]):
@@ -51,7 +60,7 @@ class Value:
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our operators
     device = torch.device("cpu")  # tensors that a rule makes are moved to the leaf when it runs
 
-    def __init__(self, graph: RuleGraph, node: Node, size_of: tuple[Value, int] | None = None):
+    def __init__(self, graph: Recorder, node: Node, size_of: tuple[Value, int] | None = None):
         self.graph = graph
         self.node = node
         self.size_of = size_of
@@ -61,16 +70,16 @@ class Value:
         kwargs = kwargs or {}
         is_method = getattr(torch.Tensor, func.__name__, None) is func
         graph = values_in((tuple(args), kwargs))[0].graph
-        return _record(graph, func.__name__ if is_method else func, *args, **kwargs)
+        return graph.record(func.__name__ if is_method else func, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not callable(getattr(torch.Tensor, name, None)):
             raise AttributeError(f"A value in a rule has no attribute {name!r}")
-        return functools.partial(_record, self.graph, name, self)
+        return functools.partial(self.graph.record, name, self)
 
     @property
-    def form(self) -> Form:
-        return form(self.node)
+    def spec(self) -> Spec:
+        return spec_of(self.node)
 
     @property
     def operand(self) -> Value:
@@ -84,7 +93,7 @@ class Value:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.form.dtype
+        return self.spec.dtype
 
     @property
     def ndim(self) -> int:
@@ -92,15 +101,13 @@ class Value:
 
     @property
     def shape(self) -> Sizes:
-        from opake_compile.graph.graph import Fit
-
-        self.graph.narrow(Fit.RANK)
-        axes = self.form.axes or (None,) * len(self.form.shape)
+        self.graph.use_shape(ShapeUse.RANK)
+        axes = self.spec.axes or (None,) * len(self.spec.shape)
         sizes = [
             self.graph.add(operator.add, (size, 0), {}, INTEGER, number=size)
             if axis is None
             else self.graph.size(axis)
-            for axis, size in zip(axes, self.form.shape, strict=True)
+            for axis, size in zip(axes, self.spec.shape, strict=True)
         ]
         return Sizes(Value(self.graph, size.node, (self, dim)) for dim, size in enumerate(sizes))
 
@@ -122,15 +129,15 @@ class Value:
         return self.shape.numel()
 
     def zeros_like(self) -> Any:
-        return _record(self.graph, torch.zeros_like, self)
+        return self.graph.record(torch.zeros_like, self)
 
     def ones_like(self) -> Any:
-        return _record(self.graph, torch.ones_like, self)
+        return self.graph.record(torch.ones_like, self)
 
     def as_extent(self) -> Value:
         """This size, as an argument that the kernel takes from the tensor it belongs to."""
         assert self.size_of is not None
-        return self.graph.add(marks.extent, self.size_of, {}, Form(dtype=torch.int64))
+        return self.graph.add(marks.extent, self.size_of, {}, Spec(dtype=torch.int64))
 
     def _guard(self) -> float:
         """The number itself. The rule is traced again when it changes."""
@@ -139,7 +146,7 @@ class Value:
             what = "the step, on state or on a number that is on a device"
             raise rule_error(
                 f"A rule cannot branch on, or make a Python number of, "
-                f"{'what depends on ' + what if self.form.host else 'the value of a tensor'}. "
+                f"{'what depends on ' + what if self.spec.host else 'the value of a tensor'}. "
                 "Use torch.where(condition, a, b), torch.maximum or another torch function."
             )
         self.graph.guards[self.node] = number
@@ -165,7 +172,7 @@ class Value:
         return operator.index(self.item())
 
     def __hash__(self) -> int:
-        return hash(self.item()) if self.form.host else id(self)
+        return hash(self.item()) if self.spec.host else id(self)
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item(), digits)
@@ -174,7 +181,7 @@ class Value:
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        if not self.form.shape:
+        if not self.spec.shape:
             raise TypeError("a single number was given where several are needed")
         return (self[at] for at in range(len(self)))
 
@@ -206,7 +213,7 @@ def _method(target: Callable[..., Any], reflected: bool = False) -> Callable[...
     def method(self: Value, *other: Any) -> Any:
         if target in (operator.eq, operator.ne) and isinstance(other[0], (str, type(None))):
             return NotImplemented
-        return _record(self.graph, target, *((*other, self) if reflected else (self, *other)))
+        return self.graph.record(target, *((*other, self) if reflected else (self, *other)))
 
     return method
 

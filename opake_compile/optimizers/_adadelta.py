@@ -1,6 +1,6 @@
 """Adadelta (arXiv:1212.5701)."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import decays, not_negative, positive
@@ -8,16 +8,16 @@ from opake_compile.optimizers._checks import decays, not_negative, positive
 
 @oc.rule
 def adadelta(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1.0,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1.0,
     rho: float = 0.9,
     eps: float = 1e-6,
     weight_decay: float = 0.0,
     *,
     decoupled_weight_decay: bool = True,
-) -> Any:
+) -> Tensor:
     """Adadelta: `u = g·√(d + eps) / √(v + eps)`, with `d` the moving average of earlier `u²`."""
     not_negative(lr=lr, weight_decay=weight_decay)
     positive(eps=eps)

@@ -1,6 +1,6 @@
 """Adafactor (arXiv:1804.04235)."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import decays, not_negative, positive
@@ -8,10 +8,10 @@ from opake_compile.optimizers._checks import decays, not_negative, positive
 
 @oc.rule
 def adafactor(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-3,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-3,
     beta1: float = 0.0,
     decay_rate: float = -0.8,
     eps_grad: float = 1e-30,
@@ -20,7 +20,7 @@ def adafactor(
     update_rms_clip: float | None = 1.0,
     *,
     decoupled_weight_decay: bool = True,
-) -> Any:
+) -> Tensor:
     """Adafactor: `u = g / √V`, where a matrix keeps `V` as the outer product of two vectors.
 
     Its floors are relative to each leaf's mean, since DP gradients are small.

@@ -1,6 +1,6 @@
 """Adagrad."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative, positive
@@ -8,16 +8,16 @@ from opake_compile.optimizers._checks import not_negative, positive
 
 @oc.rule
 def adagrad(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-2,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-2,
     eps: float = 1e-10,
     weight_decay: float = 0.0,
     initial_accumulator_value: float = 0.0,
     *,
     decoupled_weight_decay: bool = True,
-) -> Any:
+) -> Tensor:
     """Adagrad: `u = g / (√v + eps)`, with `v` the sum of `g²`.
 
     DP training needs `noise_bias_correction=True`: without it the noise adds σ² to the sum at

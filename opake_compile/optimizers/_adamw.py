@@ -1,6 +1,6 @@
 """Adam with decoupled weight decay (arXiv:1711.05101)."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative, positive, several_decays
@@ -8,16 +8,16 @@ from opake_compile.optimizers._checks import not_negative, positive, several_dec
 
 @oc.rule
 def adamw(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-3,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.01,
     *,
     decoupled_weight_decay: bool = True,
-) -> Any:
+) -> Tensor:
     """AdamW: `u = m̂ / (√v̂ + eps)`, with `m` and `v` moving averages of `g` and `g²`."""
     not_negative(lr=lr, weight_decay=weight_decay)
     positive(eps=eps)

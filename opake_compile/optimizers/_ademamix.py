@@ -1,6 +1,6 @@
 """AdEMAMix (arXiv:2409.03137)."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative, positive, several_decays
@@ -8,17 +8,17 @@ from opake_compile.optimizers._checks import not_negative, positive, several_dec
 
 @oc.rule
 def ademamix(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-3,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-3,
     betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
     alpha: float = 5.0,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     *,
     decoupled_weight_decay: bool = True,
-) -> Any:
+) -> Tensor:
     """AdEMAMix: `u = (m̂₁ + α·m₂) / (√v̂ + eps)`, with `m₂` a much slower average than `m₁`."""
     not_negative(lr=lr, alpha=alpha, weight_decay=weight_decay)
     positive(eps=eps)

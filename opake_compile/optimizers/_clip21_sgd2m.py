@@ -1,6 +1,6 @@
 """Clip21-SGD2M (arXiv:2502.11682)."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative, positive
@@ -8,15 +8,15 @@ from opake_compile.optimizers._checks import not_negative, positive
 
 @oc.rule
 def clip21_sgd2m(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float,
     beta1: float,
     beta2: float,
     tau: float,
     noise_stddev: float = 0.0,
-) -> Any:
+) -> Tensor:
     """Local DP with error feedback: each worker sends a clipped, noised correction to `G`.
 
     `beta1` and `beta2` weigh the new value. A worker's `v` and `g` are not private.

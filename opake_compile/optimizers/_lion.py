@@ -1,6 +1,6 @@
 """Lion (arXiv:2302.06675)."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative, several_decays
@@ -8,15 +8,15 @@ from opake_compile.optimizers._checks import not_negative, several_decays
 
 @oc.rule
 def lion(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-4,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-4,
     betas: tuple[float, float] = (0.9, 0.99),
     weight_decay: float = 0.0,
     *,
     decoupled_weight_decay: bool = True,
-) -> Any:
+) -> Tensor:
     """Lion: `u = sign(β₁·m + (1 − β₁)·g)`, with last step's `m`. It ignores σ."""
     not_negative(lr=lr, weight_decay=weight_decay)
     several_decays(betas, 2)

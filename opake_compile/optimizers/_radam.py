@@ -1,8 +1,7 @@
 """Rectified Adam (arXiv:1908.03265)."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative, positive, several_decays
@@ -10,16 +9,16 @@ from opake_compile.optimizers._checks import not_negative, positive, several_dec
 
 @oc.rule
 def radam(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-3,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     *,
     decoupled_weight_decay: bool = False,
-) -> Any:
+) -> Tensor:
     """RAdam: `u = m̂` until `v` has seen enough steps, and then `u = r·m̂ / (√v̂ + eps)`."""
     not_negative(lr=lr, weight_decay=weight_decay)
     positive(eps=eps)

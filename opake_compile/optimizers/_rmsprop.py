@@ -1,6 +1,6 @@
 """RMSprop."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import decays, not_negative, positive
@@ -8,16 +8,16 @@ from opake_compile.optimizers._checks import decays, not_negative, positive
 
 @oc.rule
 def rmsprop(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any = 1e-2,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float = 1e-2,
     alpha: float = 0.99,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     *,
     decoupled_weight_decay: bool = True,
-) -> Any:
+) -> Tensor:
     """RMSprop: `u = g / (√v + eps)`, with `v` the moving average of `g²`."""
     not_negative(lr=lr, weight_decay=weight_decay)
     positive(eps=eps)

@@ -1,6 +1,6 @@
 """Schedule-free averaging (arXiv:2405.15682)."""
 
-from typing import Any
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative
@@ -8,8 +8,14 @@ from opake_compile.optimizers._checks import not_negative
 
 @oc.rule
 def schedule_free(
-    g: Any, p: Any, state: Any, base: Any, *, beta: float = 0.9, warmup_steps: int = 0
-) -> Any:
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    base: oc.Transformation,
+    *,
+    beta: float = 0.9,
+    warmup_steps: int = 0,
+) -> Tensor:
     """Let `base` move `z`, average `z` into `x`, and keep the model at `(1 − β)·z + β·x`.
 
     Evaluate and publish `x`: it is `state.x`, and `eval()` puts it into a compiled model.

@@ -1,8 +1,7 @@
 """Stochastic gradient descent."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 import opake_compile as oc
 from opake_compile.optimizers._checks import not_negative
@@ -10,10 +9,10 @@ from opake_compile.optimizers._checks import not_negative
 
 @oc.rule
 def sgd(
-    g: Any,
-    p: Any,
-    state: Any,
-    lr: Any,
+    g: Tensor,
+    p: Tensor,
+    state: oc.RuleState,
+    lr: float,
     momentum: float = 0.0,
     dampening: float = 0.0,
     weight_decay: float = 0.0,
@@ -21,7 +20,7 @@ def sgd(
     *,
     moment_requires_grad: bool = False,
     maximize: bool = False,
-) -> Any:
+) -> Tensor:
     """SGD with momentum, as `torch.optim.SGD`. It ignores σ.
 
     `moment_requires_grad` changes nothing: the state is differentiable whenever the gradients are.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.lowering import Function, can_compile
 from opake_compile.fronts.foreign import bases_of
 from opake_compile.graph import marks
-from opake_compile.graph.form import form
+from opake_compile.graph.spec import spec_of
+from opake_compile.report.contents import KernelInfo
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves
 from opake_compile.runtime.machine import Call, Machine
@@ -30,29 +30,12 @@ from opake_compile.tracing.recipe import Hypers, Recipe
 _META = torch.device("meta")
 
 
-@dataclass
-class Kernel:
-    """A piece of generated code.
-
-    Attributes:
-        language: "C++", "Triton", or "Python" for the eager backend.
-        calls: How often a step calls it.
-        launches: On a GPU, how many device kernels those calls start; elsewhere, the calls.
-    """
-
-    name: str
-    language: str
-    source: str
-    calls: int = 0
-    launches: int = 0
-
-
 class Counter(Machine):
     """Writes each kernel's source, and runs none."""
 
     def __init__(self, compiled: bool) -> None:
         super().__init__(compiled)
-        self.kernels: dict[Any, Kernel] = {}
+        self.kernels: dict[Any, KernelInfo] = {}
         self.used_by: dict[Any, dict[str, None]] = collections.defaultdict(dict)
         self.bytes_moved = self.collectives = self.uploads = 0
 
@@ -76,14 +59,14 @@ class Counter(Machine):
             language = "C++" if device.type == "cpu" else "Triton"
             source = function.bind(operands, device, source_only=True).lowered.source
         name = f"kernel {len(self.kernels) + 1}: {function.name}"
-        kernel = self.kernels.setdefault(source, Kernel(name, language, source))
+        kernel = self.kernels.setdefault(source, KernelInfo(name, language, source))
         self.used_by[bucket][kernel.name] = None
         kernel.calls += 1
         started = re.findall(r"\.run\(|extern_kernels\.\w+\(|= torch\.ops\.aten\.\w+\.", source)
         kernel.launches += len(started) if language == "Triton" else 1
 
         def result(node: Any, row: int) -> Tensor:
-            kind = form(node)
+            kind = spec_of(node)
             if node.target is marks.global_sum:
                 return torch.empty(bucket.lead(kind), dtype=kind.dtype, device=_META)
             shape = bucket.templates(kind)[row].shape

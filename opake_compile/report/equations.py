@@ -10,9 +10,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opake_compile.graph import marks, ops
-from opake_compile.graph.form import form
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import Line
+from opake_compile.graph.spec import spec_of
 
 _ATOM = 9
 _INFIX = {
@@ -102,7 +102,7 @@ class Printer:
         self._needs = []
         text = (self._term(node) if result else self._call(node))[0]
         needs = tuple(dict.fromkeys(self._needs))
-        return Equation(name, text, needs, node.meta["line"], form(node).host, result)
+        return Equation(name, text, needs, node.meta["line"], spec_of(node).host, result)
 
     def _term(self, arg: Any) -> tuple[str, int]:
         """The text of an argument, and how tightly it binds."""
@@ -156,5 +156,5 @@ def _wants_a_name(node: Node, uses: int) -> bool:
         return True
     if node.target in (marks.load, marks.scalar, marks.store):
         return False
-    is_short = all(arg.op == "placeholder" for arg in node.all_input_nodes) and form(node).host
+    is_short = all(arg.op == "placeholder" for arg in node.all_input_nodes) and spec_of(node).host
     return "label" in node.meta or (uses != 1 and not is_short) or node.target in marks.EXCHANGES

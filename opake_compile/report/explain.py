@@ -15,9 +15,10 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
+from opake_compile.report.contents import BucketInfo, Cost, Listing
 from opake_compile.report.dry_run import dry_run
 from opake_compile.report.graphs import Graph, describe_graph
-from opake_compile.report.report import Bucket, Cost, Listing, Report
+from opake_compile.report.report import Report
 from opake_compile.tracing.recipe import Recipe
 
 
@@ -65,7 +66,9 @@ def explain(
         layout = f"packed, {bucket.packing.value}" if bucket.packed else "each where it lies"
         kernels = list(counter.used_by[bucket])
         dtype = str(leaf.dtype).removeprefix("torch.")
-        buckets.append(Bucket(names, bucket.elements[-1], dtype, str(leaf.device), layout, kernels))
+        buckets.append(
+            BucketInfo(names, bucket.elements[-1], dtype, str(leaf.device), layout, kernels)
+        )
 
     used = list(counter.kernels.values())
     launches = sum(kernel.launches for kernel in used)

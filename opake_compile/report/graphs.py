@@ -10,8 +10,8 @@ from torch.fx import Node
 from opake_compile.compiler.program import build_graph
 from opake_compile.compiler.stages import cut
 from opake_compile.graph import marks
-from opake_compile.graph.form import Shape, Target
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.spec import Shape, Target
 from opake_compile.graph.walk import copy_into
 from opake_compile.report.equations import Equation, Printer
 from opake_compile.tracing.recipe import Hypers, Recipe
@@ -37,7 +37,7 @@ class Pass:
 
 
 @dataclass
-class Stage:
+class StageInfo:
     """A sweep over the leaves. Only the last one writes."""
 
     reads: list[str]
@@ -55,7 +55,7 @@ class Graph:
 
     leaves: list[str]
     passes: list[Pass]
-    stages: list[Stage]
+    stages: list[StageInfo]
 
 
 def _module(graph: RuleGraph) -> torch.fx.GraphModule:
@@ -91,4 +91,6 @@ def describe_graph(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target)
         return [stored.get(node) or printer.text(node) for node in nodes]
 
     stages = cut(graph, list(stored))
-    return Graph([], passes, [Stage(names(s.inputs), names(s.outputs), s.writes) for s in stages])
+    return Graph(
+        [], passes, [StageInfo(names(s.inputs), names(s.outputs), s.writes) for s in stages]
+    )

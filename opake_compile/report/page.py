@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jinja2
 import pygments
@@ -15,13 +14,9 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import CppLexer, PythonLexer
 
 from opake_compile.graph.source import Line
+from opake_compile.report.contents import Contents, KernelInfo, Listing, plural, size
 from opake_compile.report.equations import Equation
 from opake_compile.report.graphs import Pass
-from opake_compile.report.report import Listing, plural, size
-
-if TYPE_CHECKING:
-    from opake_compile.report.dry_run import Kernel
-    from opake_compile.report.report import Report
 
 _MOST_DRAWN = 12
 
@@ -29,7 +24,7 @@ _MOST_DRAWN = 12
 class _Sources:
     """The listings, and an anchor for each line that an equation stems from."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Contents) -> None:
         self.listings = list(report.listings)
         equations = [e for g in report.graphs for step in g.passes for e in step.equations]
         for line in sorted({equation.line for equation in equations if equation.line}):
@@ -62,7 +57,7 @@ def _highlight(code: str, lexer: object, **options: object) -> Markup:
     return Markup(pygments.highlight(code, lexer, HtmlFormatter(**options)))
 
 
-def _kernel_code(kernel: Kernel) -> list[Markup]:
+def _kernel_code(kernel: KernelInfo) -> list[Markup]:
     """The kernels and the function that calls them, without Inductor's preamble."""
     lexer = CppLexer() if kernel.language == "C++" else PythonLexer()
     bodies = re.findall(r"'''\n(.*?)'''", kernel.source, re.DOTALL)
@@ -111,7 +106,7 @@ def _drawing(step: Pass, sources: _Sources) -> Markup:
     return Markup(svg[svg.index("<svg") :])
 
 
-def render(report: Report) -> str:
+def render(report: Contents) -> str:
     """The page."""
     sources = _Sources(report)
     loader = jinja2.PackageLoader("opake_compile.report", ".")

@@ -6,97 +6,22 @@ import html
 import json
 import os
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.trees import listing
-from opake_compile.report.dry_run import Kernel
-from opake_compile.report.graphs import Graph, Pass
-
-
-class Listing(NamedTuple):
-    """The source of a function."""
-
-    file: str
-    first_line: int
-    text: str
-
-
-@dataclass
-class Bucket:
-    """Leaves that step together."""
-
-    leaves: list[str]
-    elements: int
-    dtype: str
-    device: str
-    layout: str
-    kernels: list[str]
-
-    def __str__(self) -> str:
-        size = f"{plural(len(self.leaves), 'leaf')}, {self.elements:,} × {self.dtype}"
-        return f"{size} on {self.device}, {self.layout}"
-
-
-@dataclass
-class Cost:
-    """What one step takes in this process, when every leaf has a gradient.
-
-    Attributes:
-        bytes_moved: What the kernels read and write, with each operand counted once a call.
-        launches: Of those kernels. Packing, drawing noise and adding up sums come on top.
-    """
-
-    state_bytes: int
-    bytes_moved: int
-    kernels: int
-    launches: int
-    collectives: int
-    uploads: int
-
-    def __str__(self) -> str:
-        counts = {"kernel": self.kernels, "launch": self.launches, "collective": self.collectives}
-        return (
-            f"{size(self.state_bytes)} of state; a step moves {size(self.bytes_moved)} with "
-            + ", ".join(plural(count, noun) for noun, count in counts.items())
-        )
-
-
-def plural(count: int, noun: str) -> str:
-    """A count with its noun."""
-    many = {"leaf": "leaves", "launch": "launches"}.get(noun, noun + "s")
-    return f"{count:,} {noun if count == 1 else many}"
-
-
-def size(count: float) -> str:
-    """A number of bytes."""
-    power = min((len(str(int(count))) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+from opake_compile.report.contents import Contents, plural
+from opake_compile.report.graphs import Pass
 
 
 def _section(title: str, lines: Any) -> str:
     return f"{title}\n" + textwrap.indent("\n".join(map(str, lines)), "  ")
 
 
-@dataclass(repr=False)
-class Report:
-    """What `oc.explain` gives. Printing it shows a summary.
-
-    Attributes:
-        graphs: One for each class of leaves that the rule treats in its own way.
-    """
-
-    rule: str
-    arguments: dict[str, str]
-    leaves: int
-    elements: int
-    listings: list[Listing]
-    graphs: list[Graph]
-    buckets: list[Bucket]
-    kernels: list[Kernel]
-    cost: Cost
+class Report(Contents):
+    """What `oc.explain` gives. Printing it shows a summary."""
 
     @property
     def source(self) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode, Packing, make_kernel
 from opake_compile.compiler.program import Program
-from opake_compile.graph.form import Form, Shape
+from opake_compile.graph.spec import Shape, Spec
 from opake_compile.runtime.allocation import Pool
 from opake_compile.runtime.leaves import Leaf
 
@@ -61,25 +61,25 @@ class Bucket:
         self.calls: dict[Any, Any] = {}
         self._order = self.leaf.order if program.flat and not self.packed else None
         self._pool = Pool(len(program.results) if mode != Mode.IN_PLACE else 0)
-        self._templates: dict[Form, Pieces] = {}
+        self._templates: dict[Spec, Pieces] = {}
         self._scratch: dict[Any, tuple[Pieces, list[Tensor]]] = {}
 
-    def lead(self, kind: Form) -> Shape:
+    def lead(self, kind: Spec) -> Shape:
         """The axis of workers, if values of this form have one."""
         return (self.workers,) if kind.per_worker and self.workers is not None else ()
 
-    def templates(self, kind: Form) -> Pieces:
+    def templates(self, kind: Spec) -> Pieces:
         """Meta tensors in the shapes of the pieces of a value of this form."""
         if kind not in self._templates:
             shapes = [(*self.lead(kind), *shape) for shape in self._shapes(kind)]
             self._templates[kind] = [torch.empty(shape, device="meta") for shape in shapes]
         return self._templates[kind]
 
-    def _shapes(self, kind: Form) -> list[Shape]:
+    def _shapes(self, kind: Spec) -> list[Shape]:
         shapes = [kind.shape_for(leaf.local_shape) for leaf in self.leaves]
         return [tuple(s[a] for a in self._order) for s in shapes] if self._order else shapes
 
-    def new(self, kind: Form, dtype: torch.dtype) -> Pieces:
+    def new(self, kind: Spec, dtype: torch.dtype) -> Pieces:
         """An uninitialized value. On a CPU its pieces share one allocation, for the huge pages."""
         templates = self.templates(kind)
         sizes = list(map(Tensor.numel, templates))
@@ -91,11 +91,11 @@ class Bucket:
             _torch.unflatten(self._pool.allocate([sum(sizes)], dtype, self.device), templates)
         )
 
-    def section(self, pieces: Pieces, kind: Form, start: int, stop: int) -> Pieces:
+    def section(self, pieces: Pieces, kind: Spec, start: int, stop: int) -> Pieces:
         """The part of a value that holds some consecutive leaves. It may not be contiguous."""
         return pieces[start:stop]
 
-    def split(self, pieces: Pieces, kind: Form) -> list[Tensor]:
+    def split(self, pieces: Pieces, kind: Spec) -> list[Tensor]:
         """A view of a value for each leaf, in the leaf's own shape."""
         if self._order is None:
             return pieces
@@ -103,7 +103,7 @@ class Bucket:
         axes = [lead + axis for axis in self._order]
         return [piece.movedim(sorted(axes), axes) for piece in pieces]
 
-    def join(self, tensors: Sequence[Tensor], kind: Form) -> Pieces:
+    def join(self, tensors: Sequence[Tensor], kind: Spec) -> Pieces:
         """The inverse of `split`. A piece is a copy if its tensor's layout allows no view."""
         if self._order is not None:
             lead = len(self.lead(kind))
@@ -111,7 +111,7 @@ class Bucket:
             tensors = [tensor.permute(axes) for tensor in tensors]
         return list(map(Tensor.contiguous, tensors))
 
-    def scratch(self, role: Any, kind: Form, dtype: torch.dtype) -> tuple[Pieces, list[Tensor]]:
+    def scratch(self, role: Any, kind: Spec, dtype: torch.dtype) -> tuple[Pieces, list[Tensor]]:
         """A value that is kept from step to step for packing, and its views."""
         if (role, dtype) not in self._scratch:
             pieces = self.new(kind, dtype)
@@ -129,19 +129,19 @@ class PackedBucket(Bucket):
         self._parts = [torch.empty(leaf.local_shape, device="meta") for leaf in leaves]
         self._offsets = [0, *itertools.accumulate(map(Tensor.numel, self._parts))]
 
-    def _shapes(self, kind: Form) -> list[Shape]:
+    def _shapes(self, kind: Spec) -> list[Shape]:
         if self.packing == Packing.FLAT:
             return [(self._offsets[-1],)]
         return [(len(self.leaves), *kind.shape_for(self.leaf.local_shape))]
 
-    def section(self, pieces: Pieces, kind: Form, start: int, stop: int) -> Pieces:
+    def section(self, pieces: Pieces, kind: Spec, start: int, stop: int) -> Pieces:
         if stop - start == len(self.leaves):
             return pieces
         if self.packing == Packing.FLAT:
             start, stop = self._offsets[start], self._offsets[stop]
         return [pieces[0].narrow(len(self.lead(kind)), start, stop - start)]
 
-    def split(self, pieces: Pieces, kind: Form) -> list[Tensor]:
+    def split(self, pieces: Pieces, kind: Spec) -> list[Tensor]:
         lead = self.lead(kind)
         if self.packing == Packing.STACKED:
             return list(pieces[0].unbind(len(lead)))
@@ -150,7 +150,7 @@ class PackedBucket(Bucket):
         parts = pieces[0].tensor_split(self._offsets[1:-1], -1)
         return [p.view(lead + x.local_shape) for p, x in zip(parts, self.leaves, strict=True)]
 
-    def join(self, tensors: Sequence[Tensor], kind: Form) -> Pieces:
+    def join(self, tensors: Sequence[Tensor], kind: Spec) -> Pieces:
         pieces = self.new(kind, tensors[0].dtype)
         _torch.copy_all(self.split(pieces, kind), list(tensors))
         return pieces

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from opake_compile.graph.form import Form
+from opake_compile.graph.spec import Spec
 from opake_compile.runtime.buckets import Pieces
 from opake_compile.runtime.machine import Machine
 from opake_compile.runtime.noise import derive_key
@@ -32,7 +32,7 @@ def _shared_secret(plan: Plan, machine: Machine) -> str:
 def draw(
     pieces: Pieces,
     run: Run,
-    kind: Form,
+    kind: Spec,
     number: int,
     plan: Plan,
     options: Options,

@@ -15,7 +15,7 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import check_arguments
 from opake_compile.compiler.program import Compiler, Program
 from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
-from opake_compile.graph.form import Target
+from opake_compile.graph.spec import Target
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.machine import Machine
 from opake_compile.runtime.memory import Memory, initial_state

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opake_compile.graph import marks
-from opake_compile.graph.form import form
+from opake_compile.graph.spec import spec_of
 from opake_compile.runtime.launches import Launch
 from opake_compile.runtime.machine import Machine
 from opake_compile.runtime.runs import Run
@@ -51,7 +51,7 @@ class Exchanges:
                 details: Any = node.kwargs
                 if node.target is marks.global_sum:
                     # Only the axes that are split are added up, so a replica counts once.
-                    kind = form(node.all_input_nodes[0])
+                    kind = spec_of(node.all_input_nodes[0])
                     groups = sharding.groups(None if kind.full else kind.axes) if sharding else ()
                     parts = self._parts.setdefault(details["name"], {})
                     parts.setdefault((groups, pieces[0].device, pieces[0].dtype), []).extend(pieces)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.graph.form import Shape
+from opake_compile.graph.spec import Shape
 from opake_compile.runtime.sharding import Sharding, is_dtensor, local, sharding_of
 
 _facts = operator.attrgetter("shape", "dtype", "device", "layout")

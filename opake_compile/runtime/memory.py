@@ -11,7 +11,7 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.form import Form
+from opake_compile.graph.spec import Spec
 from opake_compile.runtime.allocation import allocate
 from opake_compile.runtime.buckets import Bucket, Pieces
 from opake_compile.runtime.leaves import Leaf
@@ -62,7 +62,7 @@ class Memory:
 
     def settle(self, bucket: Bucket, name: str, pieces: Pieces, cache: bool = True) -> Home:
         """Make views of a value the state of a bucket's leaves."""
-        kind = bucket.program.slots[name].form
+        kind = bucket.program.slots[name].spec
         views = wrapped(bucket, bucket.split(pieces, kind), kind)
         self.put(name, bucket.indices, views)
         is_plain = cache and bucket.leaf.sharding is None
@@ -72,7 +72,7 @@ class Memory:
         return home
 
 
-def wrapped(bucket: Bucket, parts: list[Tensor], kind: Form) -> list[Tensor]:
+def wrapped(bucket: Bucket, parts: list[Tensor], kind: Spec) -> list[Tensor]:
     """Each leaf's part of a value, as a DTensor if the leaf is one."""
     if bucket.leaf.sharding is None:
         return parts
@@ -85,7 +85,7 @@ def initial_state(
     program: Program, name: str, leaf: Leaf, param: Any, hypers: Hypers, workers: int | None
 ) -> Any:
     """A leaf's state before its first step, in memory of its own."""
-    kind = program.slots[name].form
+    kind = program.slots[name].spec
     sharding = leaf.sharding and leaf.sharding.of(kind)
     whole = program.graph.needs_whole_leaf and sharding is not None
 
@@ -119,7 +119,7 @@ def initial_state(
 
 def as_pieces(bucket: Bucket, name: str, tensors: Sequence[Any]) -> Pieces:
     """Bring state that was loaded, replaced or just made into the form that a kernel reads."""
-    kind = bucket.program.slots[name].form
+    kind = bucket.program.slots[name].spec
     dtype = bucket.program.target.storage_dtype(kind)
     parts = [local(tensor) for tensor in tensors]
     for leaf, part in zip(bucket.leaves, parts, strict=True):

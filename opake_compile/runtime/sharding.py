@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opake_compile.graph.form import Form, Shape
+from opake_compile.graph.spec import Shape, Spec
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -54,7 +54,7 @@ class Sharding:
             if _axis(placement) in wanted
         )
 
-    def of(self, kind: Form) -> Sharding:
+    def of(self, kind: Spec) -> Sharding:
         """The sharding of a value of this form: it is split wherever the leaf's axis is."""
         if kind.full:
             return self

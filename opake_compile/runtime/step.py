@@ -16,8 +16,8 @@ from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.stages import source_of
 from opake_compile.errors import ConfigurationError, RuleError
-from opake_compile.graph.form import Form, form
 from opake_compile.graph.host import Number, Source
+from opake_compile.graph.spec import Spec, spec_of
 from opake_compile.runtime.allocation import allocate
 from opake_compile.runtime.buckets import Bucket, Pieces
 from opake_compile.runtime.draws import draw
@@ -112,7 +112,7 @@ class Step:
                 if isinstance(start, Tensor) and start.requires_grad:
                     values = [values[0] + (start - start.detach())]
                     memory.put(name, bucket.indices, values)
-            if not slot.form.host:
+            if not slot.spec.host:
                 self._state[bucket, name] = pieces = as_pieces(bucket, name, values)
                 if not differentiable and not self._is_replaced(bucket, name):
                     memory.settle(bucket, name, pieces)
@@ -139,7 +139,7 @@ class Step:
         return launch
 
     def _fetch(self, launch: Launch, node: Node) -> Pieces:
-        run, kind, source = launch.run, form(node), source_of(node)
+        run, kind, source = launch.run, spec_of(node), source_of(node)
         bucket, (role, key) = run.bucket, source
         if role == "total":
             return [self.exchanges.total(key, bucket.device, kind.dtype)] * run.calls
@@ -175,7 +175,7 @@ class Step:
             raise ConfigurationError(
                 "oc.gaussian under vmap would give every batch entry the same noise. Use workers=."
             )
-        run, kind, number = launch.run, form(node), source_of(node)[1]
+        run, kind, number = launch.run, spec_of(node), source_of(node)[1]
         bucket, (like,) = run.bucket, run.bucket.templates(kind)
         uses = sum(node in kernel.stage.inputs for kernel in bucket.kernels)
         shared = uses == 1 and self.mode != Mode.DIFFERENTIABLE and not bucket.packed
@@ -204,7 +204,7 @@ class Step:
         for name, at in zip(
             [*program.tensor_writes, None], launch.kernel.destinations, strict=False
         ):
-            kind = program.graph.leaf_form if name is None else program.slots[name].form
+            kind = program.graph.leaf_spec if name is None else program.slots[name].spec
             if name is None and self.mode == Mode.IN_PLACE:
                 self._return_params(launch, operands[at], kind)
                 continue
@@ -217,7 +217,7 @@ class Step:
         if program.rounds:
             operands.append([run.seed] * run.calls)
 
-    def _destination(self, run: Run, name: str | None, kind: Form) -> Pieces:
+    def _destination(self, run: Run, name: str | None, kind: Spec) -> Pieces:
         bucket = run.bucket
         if name is not None and not self._is_replaced(bucket, name):
             return self._state[bucket, name]
@@ -229,7 +229,7 @@ class Step:
             self._fresh[bucket, name] = fresh
         return self._fresh[bucket, name]
 
-    def _return_params(self, launch: Launch, pieces: Pieces, kind: Form) -> None:
+    def _return_params(self, launch: Launch, pieces: Pieces, kind: Spec) -> None:
         """Copy back the parameters that the kernel did not get where they lie."""
         run, bucket, params = launch.run, launch.run.bucket, self._own(launch.run, PARAM)
         if bucket.packed:
@@ -252,14 +252,14 @@ class Step:
             for name, (result,) in zip(
                 [*program.tensor_writes, None], launch.results, strict=False
             ):
-                kind = program.graph.leaf_form if name is None else program.slots[name].form
+                kind = program.graph.leaf_spec if name is None else program.slots[name].spec
                 shape = bucket.templates(kind)[0].shape
                 self._fresh[bucket, name] = [result.contiguous().view(shape)]
         for (bucket, name), pieces in self._fresh.items():
             if name is not None:
                 memory.settle(bucket, name, pieces, cache=self.mode != Mode.DIFFERENTIABLE)
                 continue
-            kind = bucket.program.graph.leaf_form
+            kind = bucket.program.graph.leaf_spec
             views = wrapped(bucket, bucket.split(pieces, kind), kind)
             for index, view in zip(bucket.indices, views, strict=True):
                 updates[index] = None if grads[index] is None else view

@@ -40,8 +40,8 @@ def run_on_whole_leaves(step: Step) -> list[Any]:
         leaf = plan.leaves.items[index]
         assert leaf is not None and leaf.sharding is not None
         for name, slot in program.slots.items():
-            if not slot.form.host:
-                whole, sharding = memory.columns[name][index], leaf.sharding.of(slot.form)
+            if not slot.spec.host:
+                whole, sharding = memory.columns[name][index], leaf.sharding.of(slot.spec)
                 memory.put(name, [index], [sharding.wrap(sharding.part(whole), whole.shape)])
         if plan.mode == Mode.IN_PLACE and tensors[GRAD][index] is not None:
             local(params[index]).copy_(leaf.sharding.part(tensors[PARAM][index]))

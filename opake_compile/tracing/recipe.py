@@ -103,11 +103,16 @@ def is_transformation(value: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A rule, its arguments (mark options included) and its options."""
+    """A rule, its arguments (mark options included) and its options.
+
+    Attributes:
+        state_names: Other names to keep the rule's state under, such as those of `torch.optim`.
+    """
 
     function: Callable[..., Any]
     arguments: dict[str, Any]
     options: Options = field(default_factory=Options)
+    state_names: Mapping[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:

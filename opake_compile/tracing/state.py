@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import Tensor
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks
-from opake_compile.graph.form import NUMBER, Form
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.spec import NUMBER, Spec
 from opake_compile.graph.value import Value
-from opake_compile.tracing.recipe import is_transformation, recipe_of
-
-if TYPE_CHECKING:
-    from opake_compile.tracing.tracer import Tracer
+from opake_compile.tracing.context import Tracer, as_tensor, require
+from opake_compile.tracing.recipe import MARK_OPTIONS, Recipe, is_transformation, recipe_of
 
 
 class RuleState:
-    """What one parameter remembers from step to step."""
+    """The `state` argument of a rule: what one parameter remembers from step to step."""
 
     def __init__(self, tracer: Tracer, prefix: str, options: dict[str, Any]) -> None:
         self._tracer = tracer
@@ -27,20 +27,20 @@ class RuleState:
         self._options = options
 
     @property
-    def step(self) -> Any:
+    def step(self) -> Tensor:
         """This parameter's step, counted from 1."""
-        return self._graph.step
+        return as_tensor(self._graph.step)
 
-    def read(self, name: str, init: Any = 0.0) -> Any:
+    def read(self, name: str, init: Any = 0.0) -> Tensor:
         """Last step's value, or `init` at the first step.
 
         `init` may use `p` and hyper-parameters. The state takes the shape of what is written to
         it. A second moment is read with its correction and without its hat.
         """
         old = self._old(name, init, self._tracer.guess)
-        if old.form.host:
-            return old
-        return self._graph.mark(marks.previous, old, name=self._prefix + name)
+        if old.spec.host:
+            return as_tensor(old)
+        return as_tensor(self._graph.mark(marks.previous, old, name=self._prefix + name))
 
     def write(self, name: str, value: Any, *, publish: bool = False) -> None:
         """Set this step's value. With `publish`, `eval()` puts it in the parameter's place."""
@@ -48,20 +48,20 @@ class RuleState:
         if full_name in graph.writes:
             raise rule_error(f"The state {name!r} is written twice in one step.")
         value = self._tracer.as_value(value)
-        old = self._old(name, 0.0, value.form)
-        if not old.form.host and (value.form.host or value.form.axes != old.form.axes):
+        old = self._old(name, 0.0, value.spec)
+        if not old.spec.host and (value.spec.host or value.spec.axes != old.spec.axes):
             value = value + old.zeros_like()
         graph.writes[full_name] = value.node
         graph.slots[full_name].published = publish
         if value.node.op != "placeholder":
             value.node.meta["label"] = f"{full_name}′"
 
-    def ema(self, name: str, x: Any, decay: Any, *, debias: bool = False) -> Any:
+    def ema(self, name: str, x: Any, decay: Any, *, debias: bool = False) -> Tensor:
         """Advance `s ← decay·s + (1 − decay)·x` and return it, over `1 − decayᵗ` if `debias`."""
         x = self._tracer.as_value(x)
-        new = decay * self._old(name, 0.0, x.form) + (1 - decay) * x
+        new = decay * self._old(name, 0.0, x.spec) + (1 - decay) * x
         self.write(name, new)
-        return new * self._hat(name, decay) if debias else new
+        return as_tensor(new * self._hat(name, decay) if debias else new)
 
     def second_moment(
         self,
@@ -75,7 +75,7 @@ class RuleState:
         plus: Any = 0.0,
         fallback: Any = None,
         fallback_floor: Any = 0.0,
-    ) -> Any:
+    ) -> Tensor:
         """Advance a moving average of `x² + plus`, and return it with the compiler's correction.
 
         Args:
@@ -92,12 +92,12 @@ class RuleState:
         if axis is not None:
             axis = tuple(map(int, axis)) if isinstance(axis, (tuple, list)) else int(axis)
             fed = fed.mean(axis)
-        old = self._old(name, init, fed.form)
+        old = self._old(name, init, fed.spec)
         new = old + fed if decay is None else decay * old + (1 - decay) * fed
         self.write(name, new)
         hat = self._hat(name, decay) if debias else None
         self._tracer.honour("noise_bias_correction")
-        return self._graph.mark(
+        moment = self._graph.mark(
             marks.second_moment,
             new if hat is None else new * hat,
             name=self._prefix + name,
@@ -111,8 +111,9 @@ class RuleState:
             variance_floor=self._options["variance_floor"],
             relative_floor=self._options["relative_floor"],
         )
+        return as_tensor(moment)
 
-    def apply(self, name: str, base: Any, g: Any, p: Any) -> Any:
+    def apply(self, name: str, base: Any, g: Any, p: Any) -> Tensor:
         """The update of another optimizer, with its state under `name`.
 
         One of ours is inlined. Any other TorchOpt transformation runs just before the kernels,
@@ -122,40 +123,66 @@ class RuleState:
         if recipe is not None:
             if p is not graph.param:
                 p = graph.mark(marks.noise_free, p)
-            return self._tracer.run(recipe, g, p, f"{self._prefix}{name}.", self._options)
+            prefix = f"{self._prefix}{name}."
+            return as_tensor(run_rule(self._tracer, recipe, g, p, prefix, self._options))
         if not is_transformation(base):
             raise ConfigurationError(
                 f"The base must be an optimizer such as adamw(), called; got {base!r}."
             )
-        is_read = p.node.target is marks.previous and p.form.full
+        is_read = p.node.target is marks.previous and p.spec.full
         if g is not graph.grad or not (is_read or p is graph.param):
             raise rule_error(
                 "A transformation from another library takes only `g` itself, and `p` or the "
                 "result of state.read."
             )
         graph.foreign[self._prefix + name] = (base, p.node.kwargs["name"] if is_read else None)
-        return graph.input("foreign", self._prefix + name, graph.grad_form, name)
+        return as_tensor(graph.input("foreign", self._prefix + name, graph.grad_spec, name))
 
     def _hat(self, name: str, decay: Any) -> Any:
         hat = 1 / (1 - decay**self.step)
         hat.node.meta["label"] = f"hat_{name}"
         return hat
 
-    def _old(self, name: str, init: Any, guess: Form) -> Value:
+    def _old(self, name: str, init: Any, guess: Spec) -> Value:
         """Last step's value as it is stored. The first use of a name declares it."""
         if not isinstance(name, str) or not name:
             raise rule_error(f"A state's name must be a string; got {name!r}.")
         graph, name = self._graph, self._prefix + name
         if name in graph.slots:
-            return graph.input("state", name, graph.slots[name].form, name)
+            return graph.input("state", name, graph.slots[name].spec, name)
         init = as_operand(graph, init)
-        if isinstance(init, Value) and not init.form.host and (guess.host or init.form.shape):
-            guess = replace(init.form, per_worker=False)
-        return graph.declare(name, self._tracer.forms.get(name, self.slot_form(guess)), init)
+        if isinstance(init, Value) and not init.spec.host and (guess.host or init.spec.shape):
+            guess = replace(init.spec, per_worker=False)
+        return graph.declare(name, self._tracer.specs.get(name, self.slot_spec(guess)), init)
 
-    def slot_form(self, value: Form) -> Form:
-        """The form of a state that holds such values."""
+    def slot_spec(self, value: Spec) -> Spec:
+        """The spec of a state that holds such values."""
         if value.host:
             return NUMBER
         floating = value.dtype.is_floating_point
         return replace(value, dtype=self._graph.target.dtype) if floating else value
+
+
+def run_rule(
+    tracer: Tracer, recipe: Recipe, g: Any, p: Any, prefix: str, outer: dict[str, Any]
+) -> Any:
+    """Call a rule. A base inherits the mark options that it does not set itself."""
+    given = recipe.arguments
+    options = {k: outer[k] if given[k] is off else given[k] for k, off in MARK_OPTIONS.items()}
+    _check_mark_options(options)
+    everything = {**vars(recipe.options), **given}
+    tracer.scopes.append((prefix, options))
+    try:
+        state = RuleState(tracer, prefix, options)
+        return recipe.function(g, p, state, **{k: everything[k] for k in recipe.parameters})
+    finally:
+        tracer.scopes.pop()
+
+
+def _check_mark_options(options: dict[str, Any]) -> None:
+    correct = options["noise_bias_correction"]
+    require(isinstance(correct, bool), f"noise_bias_correction must be a bool; got {correct!r}.")
+    for name in ("update_rms_clip", "variance_floor", "relative_floor"):
+        if options[name] is not None:
+            require(options[name] > 0, f"{name} must be above 0; got {options[name]}.")
+            require(correct or "floor" not in name, f"{name} needs noise_bias_correction=True.")

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import operator
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -17,95 +15,22 @@ from typing import Any
 import torch
 
 from opake_compile import _torch
-from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
+from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import ops
-from opake_compile.graph.form import INTEGER, NUMBER, Form, Shape, Target, form
-from opake_compile.graph.graph import Fit, RuleGraph
+from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import Line, is_users, rule_error
+from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
+from opake_compile.tracing.context import ACTIVE, Tracer
 from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers, Recipe, is_integer
-from opake_compile.tracing.state import RuleState
-
-ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+from opake_compile.tracing.state import RuleState, run_rule
 
 _MATH_NAMES = "sqrt exp expm1 log log1p log2 log10 sin cos tan tanh pow"
 _MATH = {name: name for name in _MATH_NAMES.split()} | {"atan": "arctan", "fabs": "abs"}
 _MATH_LOCK = threading.RLock()
 _MOST_ROUNDS = 8
-
-
-class Tracer:
-    """One run of a rule.
-
-    Attributes:
-        forms: The forms of the state, as far as earlier runs have found them.
-        guess: The form to assume for other state that is read before it is written.
-    """
-
-    def __init__(self, graph: RuleGraph, forms: dict[str, Form], guess: Form) -> None:
-        self.graph = graph
-        self.forms = forms
-        self.guess = guess
-        self.scopes: list[tuple[str, dict[str, Any]]] = []
-        self._counts: dict[str, int] = {}
-
-    def number(self, kind: str) -> int:
-        """Count the calls of a kind. Leaves that take different branches meet by this number."""
-        self._counts[kind] = self._counts.get(kind, 0) + 1
-        return self._counts[kind]
-
-    def honour(self, option: str) -> None:
-        """Record that the rule has a mark for this option to act on."""
-        self.graph.honoured.add(option)
-
-    def as_value(self, x: Any) -> Value:
-        """A graph value for a tensor or a number."""
-        x = as_operand(self.graph, x)
-        if isinstance(x, (int, float)):
-            return self.graph.add(operator.add, (x, 0), {}, NUMBER, number=float(x))
-        if not isinstance(x, Value):
-            raise rule_error(f"Expected a tensor or a number; got {type(x).__name__}.")
-        return x
-
-    def run(self, recipe: Recipe, g: Any, p: Any, prefix: str, outer: dict[str, Any]) -> Any:
-        """Call a rule. A base inherits the mark options that it does not set itself."""
-        given = recipe.arguments
-        options = {k: outer[k] if given[k] is off else given[k] for k, off in MARK_OPTIONS.items()}
-        _check_mark_options(options)
-        everything = {**vars(recipe.options), **given}
-        self.scopes.append((prefix, options))
-        try:
-            state = RuleState(self, prefix, options)
-            return recipe.function(g, p, state, **{k: everything[k] for k in recipe.parameters})
-        finally:
-            self.scopes.pop()
-
-
-def require(condition: Any, message: str) -> None:
-    """Raise `ConfigurationError(message)` unless a condition on hyper-parameters or shapes holds.
-
-    It is checked again whenever they change. A number that lives on an accelerator is not
-    checked, since that would stall the device.
-    """
-    if isinstance(condition, Value) and condition.node.meta.get("number") is None:
-        inputs = [n for n in ancestors([condition.node]) if n.op == "placeholder"]
-        if all(node.meta["source"][0] in ("hyper", "size") for node in inputs):
-            return
-    if not condition:
-        tracer = ACTIVE.get()
-        saw_shape = tracer is not None and tracer.graph.fit > Fit.ANY
-        raise (UnfitLeaf if saw_shape else ConfigurationError)(message)
-
-
-def _check_mark_options(options: dict[str, Any]) -> None:
-    correct = options["noise_bias_correction"]
-    require(isinstance(correct, bool), f"noise_bias_correction must be a bool; got {correct!r}.")
-    for name in ("update_rms_clip", "variance_floor", "relative_floor"):
-        if options[name] is not None:
-            require(options[name] > 0, f"{name} must be above 0; got {options[name]}.")
-            require(correct or "floor" not in name, f"{name} needs noise_bias_correction=True.")
 
 
 def _with_inputs(graph: RuleGraph, recipe: Recipe, hypers: Hypers) -> Recipe:
@@ -188,7 +113,7 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
             blaming_the_user("The rule"),
         ):
             traced = _with_inputs(graph, recipe, hypers)
-            update = tracer.run(traced, graph.grad, graph.param, "", MARK_OPTIONS)
+            update = run_rule(tracer, traced, graph.grad, graph.param, "", MARK_OPTIONS)
     finally:
         ACTIVE.reset(token)
     graph.line = Line(code.co_filename, code.co_firstlineno)
@@ -202,20 +127,22 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
     graph.update = update.node
 
 
-def _settle(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, full: bool) -> RuleGraph:
-    """Trace until each state is read in the form in which it is written."""
-    forms: dict[str, Form] = {}
+def _trace_until_stable(
+    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, full: bool
+) -> RuleGraph:
+    """Trace until each state is read in the spec in which it is written."""
+    specs: dict[str, Spec] = {}
     for _ in range(_MOST_ROUNDS):
         graph = RuleGraph(shape, target)
-        tracer = Tracer(graph, forms, graph.leaf_form if full else NUMBER)
+        tracer = Tracer(graph, specs, graph.leaf_spec if full else NUMBER)
         _run_once(recipe, hypers, tracer)
         state = RuleState(tracer, "", {})
-        forms = {name: state.slot_form(form(node)) for name, node in graph.writes.items()}
-        for name, kind in forms.items():  # once per worker, always per worker
-            forms[name] = replace(
-                kind, per_worker=kind.per_worker | graph.slots[name].form.per_worker
+        specs = {name: state.slot_spec(spec_of(node)) for name, node in graph.writes.items()}
+        for name, kind in specs.items():  # once per worker, always per worker
+            specs[name] = replace(
+                kind, per_worker=kind.per_worker | graph.slots[name].spec.per_worker
             )
-        unsettled = [name for name, kind in forms.items() if kind != graph.slots[name].form]
+        unsettled = [name for name, kind in specs.items() if kind != graph.slots[name].spec]
         if not unsettled:
             return graph
     raise rule_error(
@@ -241,15 +168,15 @@ def _check_inits(graph: RuleGraph) -> None:
 def trace(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> RuleGraph:
     """The graph of a rule for a leaf of this shape."""
     try:
-        graph = _settle(recipe, hypers, shape, target, full=False)
+        graph = _trace_until_stable(recipe, hypers, shape, target, full=False)
     except RuleError:  # perhaps it treats state as a tensor before it has written one
-        graph = _settle(recipe, hypers, shape, target, full=True)
+        graph = _trace_until_stable(recipe, hypers, shape, target, full=True)
     _check_inits(graph)
     graph.check()
-    if not form(graph.update).full:  # the shapes agree by chance, as for a transposed square
-        graph.narrow(Fit.SHAPE)
+    if not spec_of(graph.update).full:  # the shapes agree by chance, as for a transposed square
+        graph.use_shape(ShapeUse.SHAPE)
         graph.update.meta["opaque"] = True
-    if form(graph.update).per_worker:
+    if spec_of(graph.update).per_worker:
         raise ConfigurationError(
             f"{recipe.name} cannot take workers or process_group: its update differs between "
             "workers. A rule for several workers passes what they send through oc.worker_mean."

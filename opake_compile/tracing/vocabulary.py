@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+
+from torch import Tensor
 
 from opake_compile.errors import RuleError
 from opake_compile.graph import marks
 from opake_compile.graph.value import Value
-from opake_compile.tracing.tracer import ACTIVE, Tracer, require
+from opake_compile.tracing.context import ACTIVE, Tracer, as_tensor, require
 
 
 def _tracer(function: str) -> Tracer:
@@ -18,55 +19,59 @@ def _tracer(function: str) -> Tracer:
     return tracer
 
 
-def direction(u: Any) -> Any:
+def direction(u: Tensor) -> Tensor:
     """Mark the value that `update_rms_clip` acts on, and return it clipped."""
     tracer = _tracer("direction")
     tracer.honour("update_rms_clip")
     prefix, options = tracer.scopes[-1]
     name = f"{prefix}direction {tracer.number(prefix + 'direction')}"
     clip = options["update_rms_clip"]
-    return tracer.graph.mark(marks.direction, tracer.as_value(u), clip=clip, name=name)
+    return as_tensor(tracer.graph.mark(marks.direction, tracer.as_value(u), clip=clip, name=name))
 
 
-def global_sum(x: Any) -> Any:
+def global_sum(x: Tensor) -> Tensor:
     """The sum of `x` over every element of every parameter that has a gradient."""
     tracer = _tracer("global_sum")
-    return tracer.graph.total(tracer.as_value(x), f"sum {tracer.number('sum')}")
+    return as_tensor(tracer.graph.total(tracer.as_value(x), f"sum {tracer.number('sum')}"))
 
 
-def global_norm(x: Any) -> Any:
+def global_norm(x: Tensor) -> Tensor:
     """The L2 norm of `x` over the whole model."""
     tracer = _tracer("global_norm")
-    x = tracer.as_value(x).to(tracer.graph.target.dtype)
+    x = as_tensor(tracer.as_value(x)).to(tracer.graph.target.dtype)
     return global_sum(x * x).sqrt()
 
 
-def global_rms(x: Any) -> Any:
+def global_rms(x: Tensor) -> Tensor:
     """The root mean square of `x` over the whole model."""
     tracer = _tracer("global_rms")
-    return tracer.graph.root_mean_square(tracer.as_value(x), f"sum {tracer.number('sum')}")
+    return as_tensor(
+        tracer.graph.root_mean_square(tracer.as_value(x), f"sum {tracer.number('sum')}")
+    )
 
 
-def gaussian(like: Any, stddev: Any) -> Any:
+def gaussian(like: Tensor, stddev: float | Tensor) -> Tensor:
     """Gaussian noise in the shape of `like`, fresh for each call, step, parameter and worker."""
     tracer = _tracer("gaussian")
-    graph, like, stddev = tracer.graph, tracer.as_value(like), tracer.as_value(stddev)
+    graph, value, scale = tracer.graph, tracer.as_value(like), tracer.as_value(stddev)
     tracer.honour("key")
     draw = tracer.number("gaussian")
-    if stddev.node.meta.get("number") is not None:
-        require(stddev >= 0, f"The stddev of oc.gaussian must be at least 0; got {stddev}.")
-        if stddev == 0:
-            return like.zeros_like()
-    per_worker = graph.grad_form.per_worker
-    kind = replace(like.form, dtype=graph.target.dtype, host=False, per_worker=per_worker)
-    return stddev * graph.input("noise", draw, kind, "ω")
+    if scale.node.meta.get("number") is not None:
+        require(scale >= 0, f"The stddev of oc.gaussian must be at least 0; got {scale}.")
+        if scale == 0:
+            return as_tensor(value.zeros_like())
+    per_worker = graph.grad_spec.per_worker
+    kind = replace(value.spec, dtype=graph.target.dtype, host=False, per_worker=per_worker)
+    return as_tensor(scale * graph.input("noise", draw, kind, "ω"))
 
 
-def worker_mean(x: Any) -> Any:
+def worker_mean(x: Tensor) -> Tensor:
     """The mean of `x` over the workers. Nothing else ever leaves a worker."""
     tracer = _tracer("worker_mean")
     value: Value = tracer.as_value(x)
-    if not value.form.per_worker:
-        return value
+    if not value.spec.per_worker:
+        return as_tensor(value)
     value = value.to(tracer.graph.target.dtype)
-    return tracer.graph.mark(marks.worker_mean, value, replace(value.form, per_worker=False))
+    return as_tensor(
+        tracer.graph.mark(marks.worker_mean, value, replace(value.spec, per_worker=False))
+    )

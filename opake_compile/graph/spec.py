@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +12,16 @@ Shape = tuple[int, ...]
 Axes = tuple[int | None, ...]
 
 
+class ShapeUse(enum.IntEnum):
+    """How much of its leaf's shape a graph depends on. It holds for leaves that agree that far."""
+
+    NONE = 0
+    RANK = 1  # the same rank, with ones in the same places
+    SHAPE = 2
+
+
 @dataclass(frozen=True)
-class Form:
+class Spec:
     """The type of a value in a rule.
 
     Attributes:
@@ -40,13 +49,13 @@ class Form:
         return tuple(1 if axis is None else leaf[axis] for axis in self.axes)
 
 
-NUMBER = Form(host=True)
-INTEGER = Form(dtype=torch.int64, host=True)
+NUMBER = Spec(host=True)
+INTEGER = Spec(dtype=torch.int64, host=True)
 
 
-def form(node: Node) -> Form:
-    """The form of a node's value."""
-    result: Form = node.meta["form"]
+def spec_of(node: Node) -> Spec:
+    """The spec of a node's value."""
+    result: Spec = node.meta["spec"]
     return result
 
 
@@ -79,6 +88,6 @@ class Target:
         wide = torch.float64 in (self.param_dtype, self.state_dtype)
         return torch.float64 if wide else torch.float32
 
-    def storage_dtype(self, slot: Form) -> torch.dtype:
+    def storage_dtype(self, slot: Spec) -> torch.dtype:
         """The dtype that a piece of state is kept in between steps."""
         return self.state_dtype if slot.dtype.is_floating_point else slot.dtype
