@@ -82,6 +82,8 @@ def explain(
         graphs=list(graphs.values()),
         buckets=buckets,
         kernels=used,
+        shapes={leaf.name: leaf.shape for leaf in described},
+        backend=recipe.options.backend,
         cost=Cost(
             state_bytes,
             counter.bytes_moved,
