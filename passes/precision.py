@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.source import Line
 from opake_compile.graph.value import Value
 
 
@@ -22,6 +23,9 @@ def precision(graph: RuleGraph) -> None:
     to the caller rounds to nearest.
     """
     target = graph.target
+    # Taken first: a result that is an input has no line, and its load would lend it another's.
+    lines = {name: n.meta["line"] or graph.slots[name].line for name, n in graph.writes.items()}
+    graph.line = update_line = graph.update.meta["line"] or graph.line
     if target.in_place:
         graph.update = (graph.param + Value(graph, graph.update)).node
 
@@ -32,8 +36,8 @@ def precision(graph: RuleGraph) -> None:
         if may_differ or (not value.spec.host and stored.get(role, value.dtype) != value.dtype):
             graph.replace(value, lambda x: graph.mark(marks.load, x, dtype=x.dtype))
 
-    def store(node: Node, dtype: torch.dtype, persists: bool) -> Node:
-        graph.line = node.meta["line"] or graph.line
+    def store(node: Node, dtype: torch.dtype, persists: bool, line: Line | None) -> Node:
+        graph.line = line
         value = Value(graph, node)
         stochastic = persists and target.stochastic_rounding and dtype == torch.bfloat16
         kind = replace(value.spec, dtype=dtype)
@@ -41,5 +45,6 @@ def precision(graph: RuleGraph) -> None:
 
     for name, node in graph.writes.items():
         if not graph.slots[name].spec.host:
-            graph.writes[name] = store(node, target.storage_dtype(graph.slots[name].spec), True)
-    graph.update = store(graph.update, target.param_dtype, target.in_place)
+            dtype = target.storage_dtype(graph.slots[name].spec)
+            graph.writes[name] = store(node, dtype, True, lines[name])
+    graph.update = store(graph.update, target.param_dtype, target.in_place, update_line)

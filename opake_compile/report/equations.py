@@ -63,6 +63,7 @@ class Printer:
         self.names: dict[Node, str] = {}
         self._needs: list[str] = []
         self._shown: set[Node] = set()
+        self._results: dict[str | None, tuple[Node, Line | None]] = {}
 
     def equations(self, graph: RuleGraph) -> list[Equation]:
         """The equations as they stand, inputs first."""
@@ -77,13 +78,25 @@ class Printer:
         nodes = [node for node in nodes if uses[node] or node.target is marks.global_sum]
         self._name([node for node in nodes if _wants_a_name(node, uses[node])])
         named = [n for n in nodes if n in self._shown and n.op != "placeholder"]
-        return [self._equation(self.names[node], node, False) for node in named] + [
-            self._equation(name, node, True) for name, node in results
+        lines = [self._line(graph, name) for name in (*graph.writes, None)]
+        return [self._equation(self.names[n], n, n.meta["line"], False) for n in named] + [
+            self._equation(name, node, line, True)
+            for (name, node), line in zip(results, lines, strict=True)
         ]
 
     def text(self, node: Node) -> str:
         """A value of the last graph, by its name or else as an expression."""
         return self._term(node)[0]
+
+    def _line(self, graph: RuleGraph, state: str | None) -> Line | None:
+        """The line that computed a state, or the update. Only a user's pass can move it."""
+        node = graph.update if state is None else graph.writes[state]
+        old, line = self._results.get(state, (None, None))
+        if old is None or (graph.in_users_pass and node is not old):
+            declared = graph.line if state is None else graph.slots[state].line
+            line = node.meta["line"] or line or declared
+        self._results[state] = node, line
+        return line
 
     def _name(self, nodes: list[Node]) -> None:
         self._shown = set(nodes)
@@ -98,11 +111,11 @@ class Printer:
             self.names[node] = name = next(w for w in wishes if w and w not in taken)
             taken[name] = node
 
-    def _equation(self, name: str, node: Node, result: bool) -> Equation:
+    def _equation(self, name: str, node: Node, line: Line | None, result: bool) -> Equation:
         self._needs = []
         text = (self._term(node) if result else self._call(node))[0]
         needs = tuple(dict.fromkeys(self._needs))
-        return Equation(name, text, needs, node.meta["line"], spec_of(node).host, result)
+        return Equation(name, text, needs, line, spec_of(node).host, result)
 
     def _term(self, arg: Any) -> tuple[str, int]:
         """The text of an argument, and how tightly it binds."""
