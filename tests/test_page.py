@@ -1,20 +1,36 @@
 """The HTML page, in headless Chromium."""
 
+import dataclasses
 import os
+import re
 import shutil
 
 import pytest
 import torch
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
+from selenium.webdriver.support.wait import WebDriverWait
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, mlp
+from opake_compile.cli.models import resnet50
+from opake_compile.report.contents import KernelInfo
 
 EVIL = "</pre></summary></title><script>window.hacked = 1</script>"
 EVIL += "<img src=x onerror='window.hacked = 1'>&amp;\\N"
+CONV, BIAS = "layer2.0.conv2.weight", "fc.bias"
+
+
+def on_meta(shapes):
+    return {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return oc.explain(oc.optimizers.adafactor(**CORRECTED, **EAGER), on_meta(resnet50()))
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +40,7 @@ def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync window-size=1400,1000" + " no-sandbox" * (
+    flags += " disable-component-update disable-sync window-size=1280,1000" + " no-sandbox" * (
         os.geteuid() == 0
     )
     for flag in flags.split():
@@ -50,10 +66,47 @@ def show(browser, tmp_path):
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
 
+def click(element):
+    """The driver would not scroll to an element that lies under the bar of passes."""
+    element.parent.execute_script("arguments[0].scrollIntoView({block: 'nearest'})", element)
+    element.click()
+
+
+def press(visible, name):
+    click(next(button for button in visible("button") if button.text == name))
+
+
+def keys(browser, *pressed):
+    ActionChains(browser).send_keys(*pressed).perform()
+
+
+def current(visible):
+    return visible("[aria-pressed=true]")[0].text
+
+
+def texts(browser, selector):
+    script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+    return browser.execute_script(script, selector)
+
+
+def search(visible, name):
+    """Type over the last name, and give the rows about the parameter."""
+    visible("#find")[0].send_keys(Keys.CONTROL, "a", Keys.NULL, name)
+    return {dt.text: dd for dt, dd in zip(visible("#leaf dt"), visible("#leaf dd"), strict=True)}
+
+
+def in_sight(browser, element):
+    """Whether a click on its middle would reach it."""
+    script = """const box = arguments[0].getBoundingClientRect();
+        return arguments[0].contains(
+            document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2))"""
+    return browser.execute_script(script, element)
+
+
 def test_stepping_through_the_passes_and_following_a_node(browser, show):
     visible = show(oc.explain(oc.optimizers.adamw(update_rms_clip=1.0, **CORRECTED), mlp()))
     assert len(visible("svg")) == 1 and not visible(".node.added")
-    next(button for button in visible("button") if button.text == "noise_variance").click()
+    press(visible, "noise_variance")
     next(node for node in visible(".node.added") if node.text.startswith("nu_phi′")).click()
     assert "state.second_moment" in visible(".marked")[0].text
     fills = {
@@ -63,8 +116,264 @@ def test_stepping_through_the_passes_and_following_a_node(browser, show):
     assert len(fills) == 3
     browser.find_element(By.TAG_NAME, "body").send_keys(Keys.ARROW_RIGHT)
     assert any(node.text.startswith("rms") for node in visible(".node.added"))
+    press(visible, "precision")
+    next(node for node in visible(".node.result") if node.text.startswith("p ←")).click()
+    assert "return -lr" in visible(".marked")[0].text and in_sight(browser, visible(".marked")[0])
+    assert not visible(".code")
     visible(".kernel summary")[0].click()
-    assert 'extern "C"' in visible(".kernel")[0].text
+    code = visible(".kernel")[0].text
+    assert 'extern "C"' in code and "import torch" not in code
+
+
+def test_every_graph_is_readable_and_is_its_equations(browser, show, resnet):
+    visible = show(resnet)
+    measure = """return [...document.querySelectorAll(".node")].map(node => {
+        const box = node.firstChild.getBoundingClientRect();
+        const lines = [...node.querySelectorAll("text")];
+        const fits = lines.map(line => line.getBoundingClientRect())
+            .every(line => line.right <= box.right && line.bottom <= box.bottom);
+        const size = parseFloat(getComputedStyle(lines[0]).fontSize) * lines[0].getScreenCTM().a;
+        return [lines.map(line => line.textContent).join(" "), size, fits]})"""
+    for at, graph in enumerate(resnet.graphs):
+        Select(visible("#graph")[0]).select_by_index(at)
+        for step, button in zip(graph.passes, visible("#passes button"), strict=True):
+            button.click()
+            labels, sizes, fits = zip(*browser.execute_script(measure), strict=True)
+            assert min(sizes) >= 11.9 and all(fits)
+            assert set(map(str, step.equations)) <= set(labels)
+            assert texts(browser, ".diff > :not(.removed, .replaced) span") == str(step).split("\n")
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_arrows_run_from_a_value_to_its_users(browser, show):
+    visible = show(oc.explain(oc.optimizers.sgd(0.1, momentum=0.9, **EAGER), mlp()))
+    ends = """const name = point => [...document.querySelectorAll(".node")].find(node => {
+            const {e, f} = node.transform.baseVal[0].matrix, box = node.firstChild.getBBox();
+            return Math.abs(point.x - e - box.width / 2) < box.width / 2 + 2
+                && Math.abs(point.y - f - box.height / 2) < box.height / 2 + 2;
+        }).textContent.split(" ")[0];
+        return [...document.querySelectorAll(".edge")].map(edge =>
+            [0, edge.getTotalLength()].map(at => name(edge.getPointAtLength(at))))"""
+    assert len(visible(".node")) == 4
+    assert sorted(browser.execute_script(ends)) == [
+        ["g₂", "trace′"],
+        ["trace′", "trace"],
+        ["trace′", "update"],
+    ]
+
+
+def test_a_wide_graph_scrolls_and_zooms(browser, show, resnet):
+    visible = show(resnet)
+    press(visible, "noise_variance")
+    view, drawing = visible("#viewport")[0], visible("svg")[0]
+    natural = drawing.rect["width"]
+    assert natural > view.rect["width"]
+    browser.execute_script("arguments[0].scrollIntoView()", view)
+    corner = (30 - int(view.rect["width"]) // 2, 15 - int(view.rect["height"]) // 2)
+    drag = ActionChains(browser, duration=0).move_to_element_with_offset(view, *corner)
+    drag.click_and_hold().move_by_offset(-25, 0).release().perform()
+    assert view.get_property("scrollLeft") == 25
+    press(visible, "+")
+    assert drawing.rect["width"] == pytest.approx(1.25 * natural, abs=1)
+    press(visible, "Fit")
+    assert view.get_property("scrollWidth") == view.get_property("clientWidth")
+    assert view.get_property("scrollHeight") == view.get_property("clientHeight")
+    visible("[data-zoom=reset]")[0].click()
+    assert drawing.rect["width"] == natural
+
+
+def test_from_a_name_to_its_shape_graph_bucket_and_kernels(browser, show, resnet):
+    visible = show(resnet)
+    assert search(visible, BIAS)["Shape"].text == "(1000,), 1,000 elements"
+    assert "v_row" not in visible(".diff")[0].text
+    rows = search(visible, CONV)
+    assert rows["Shape"].text == "(128, 128, 3, 3), 147,456 elements"
+    assert "v_row" in visible(".diff")[0].text
+    (bucket,) = (bucket for bucket in resnet.buckets if CONV in bucket.leaves)
+    assert texts(browser, "#leaf .kernels a") == bucket.kernels
+    rows["Bucket"].find_element(By.TAG_NAME, "a").click()
+    assert sorted(texts(browser, ".bucket[open] pre a")) == sorted(bucket.leaves)
+    assert in_sight(browser, visible(".bucket[open] summary")[0])
+    visible(".bucket[open] .kernels a")[-1].click()
+    (opened,) = visible(".kernel[open] summary")
+    assert opened.text.startswith(bucket.kernels[-1]) and in_sight(browser, opened)
+    other = visible(".bucket[open] pre a")[-1]
+    other.click()
+    assert visible("#leaf b")[0].text == other.text and in_sight(browser, visible("#leaf")[0])
+
+
+def test_a_part_of_a_name_and_a_wrong_name(browser, show, resnet):
+    visible = show(resnet)
+    assert not search(visible, "Layer2 conv2")
+    assert texts(browser, "#matches a") == [f"layer2.{at}.conv2.weight" for at in range(4)]
+    keys(browser, Keys.ENTER)
+    assert visible("#leaf b")[0].text == visible("#find")[0].get_property("value") == CONV
+    assert not search(visible, "decoder")
+    assert visible("#matches")[0].text == "No trained parameter has “decoder” in its name."
+
+
+def test_a_rule_with_a_graph_for_each_shape(browser, show):
+    @oc.rule
+    def by_length(g, p, state):
+        return g / int(p.shape[0])
+
+    report = oc.explain(by_length(**EAGER), on_meta({f"w{n}": (n,) for n in range(2, 22)}))
+    assert len(report.graphs) == 20
+    visible = show(report)
+    assert search(visible, "w21")["Shape"].text == "(21,), 21 elements"
+    assert [node.text for node in visible(".node")] == ["update ← g / 21"]
+
+
+def test_back_forward_and_reload(browser, show, resnet):
+    visible = show(resnet)
+
+    def place():
+        chosen = [visible(one)[0].get_property("value") for one in ("#graph", "#find")]
+        shown = (".diff", "#leaf:not([hidden])", ".marked", "[data-zoom=reset]", "[open] summary")
+        return [current(visible), *chosen, *(texts(browser, one) for one in shown)]
+
+    def reaches(wanted):
+        WebDriverWait(browser, 20, 0.05).until(lambda _: place() == wanted)
+
+    places = [place()]
+    Select(visible("#graph")[0]).select_by_index(1)
+    places.append(place())
+    press(visible, "rms_clip")
+    places.append(place())
+    search(visible, CONV)
+    click(visible(".diff .added a")[0])
+    press(visible, "+")
+    visible(".kernel summary")[0].click()
+    WebDriverWait(browser, 20, 0.05).until(lambda _: "kernel-1" in browser.current_url)
+    last = place()
+    browser.refresh()
+    reaches(last)
+    browser.get("about:blank")
+    for wanted in [last, *reversed(places)]:
+        browser.back()
+        reaches(wanted)
+    browser.forward()
+    reaches(places[1])
+
+
+def test_an_address_from_another_report(browser, show, resnet):
+    visible = show(resnet)
+    browser.get(f"{browser.current_url}#graph=99&pass=gone&leaf=gone&zoom=x&row=999&open=x")
+    browser.refresh()
+    assert current(visible) == "trace" and visible(".node") and not visible("#leaf")
+
+
+def test_arrow_keys_step_only_where_nothing_else_needs_them(browser, show, resnet):
+    wide = [
+        dataclasses.replace(kernel, source="x = " + "1 + " * 200 + "1") for kernel in resnet.kernels
+    ]
+    visible = show(dataclasses.replace(resnet, kernels=wide))
+    names = [step.name for step in resnet.passes]
+    keys(browser, Keys.ARROW_LEFT, Keys.ARROW_RIGHT)
+    assert current(visible) == names[1]
+    press(visible, names[2])
+    keys(browser, Keys.ARROW_RIGHT)
+    assert current(visible) == browser.switch_to.active_element.text == names[3]
+    ActionChains(browser).key_down(Keys.SHIFT).send_keys(Keys.RIGHT).key_up(Keys.SHIFT).perform()
+    for selector in ("#find", "#viewport", "#sources", ".kernel summary", ".code"):
+        visible(selector)[0].click()
+        keys(browser, Keys.ARROW_RIGHT)
+        assert current(visible) == names[3], selector
+    WebDriverWait(browser, 20, 0.05).until(lambda _: visible(".code")[0].get_property("scrollLeft"))
+
+
+def test_an_equation_can_be_selected(browser, show, resnet):
+    row = show(resnet)(".diff span")[0]
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", row)
+    half = int(row.rect["width"]) // 2
+    drag = ActionChains(browser, duration=0).move_to_element_with_offset(row, 1 - half, 0)
+    drag.click_and_hold().move_by_offset(half, 0).release().perform()
+    assert browser.execute_script("return getSelection().toString()") == "beta = 1 − t^decay_rate"
+
+
+def test_a_changed_equation_is_one_pair_of_rows(browser, show, resnet):
+    visible = show(resnet)
+    for step in resnet.passes:
+        press(visible, step.name)
+        old, new = texts(browser, ".replaced span"), texts(browser, ".replaced + .changed span")
+        names = [[row.split()[0].replace("update", "p") for row in rows] for rows in (old, new)]
+        assert names[0] == names[1]
+        gone, fresh = texts(browser, ".diff .removed span"), texts(browser, ".diff .added span")
+        assert sorted(old + gone) == sorted(map(str, step.removed))
+        assert sorted(new + fresh) == sorted(map(str, step.added))
+        assert {row.split()[0] for row in gone}.isdisjoint(row.split()[0] for row in fresh)
+        assert step.name != "precision" or (old[-1].startswith("update ←") and not gone)
+
+
+def test_the_symbols_are_explained(browser, show, resnet):
+    visible = show(resnet)
+    press(visible, "rms_clip")
+    legend = dict(zip(texts(browser, "#symbols dt"), texts(browser, "#symbols dd"), strict=True))
+    assert "standard deviation" in legend["σ"] and "number of elements" in legend["N"]
+    assert legend["v_row_phi"].startswith("φ") and "variance" in legend["v_row_phi"]
+    assert "RMS over the whole model" in visible("#purpose")[0].text
+
+
+def test_all_text_has_enough_contrast(browser, show, resnet):
+    """4.5 to 1, which WCAG asks of small text."""
+    visible = show(dataclasses.replace(resnet, notes=["A note."], privacy="A guarantee."))
+    search(visible, CONV)
+    visible(".kernel summary")[0].click()
+    colours = """return [...document.querySelectorAll("body *")]
+        .filter(e => e.checkVisibility())
+        .filter(e => [...e.childNodes].some(n => n.nodeType === 3 && n.data.trim()))
+        .map(e => {
+            const style = getComputedStyle;
+            if (e.tagName === "text")
+                return [e.textContent, style(e).fill, style(e.parentNode.firstChild).fill];
+            let under = e;
+            while (style(under).backgroundColor.startsWith("rgba")) under = under.parentNode;
+            return [e.textContent, style(e).color, style(under).backgroundColor]})"""
+
+    def luminance(colour):
+        channels = [int(part) / 255 for part in re.findall(r"\d+", colour)]
+        r, g, b = (c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels)
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b
+
+    for name in ("noise_variance", "drop_hints"):
+        press(visible, name)
+        click(visible(".diff .changed a")[0])
+        assert visible(".idle") and visible(".marked .linenos")
+        for text, *pair in browser.execute_script(colours):
+            dark, light = sorted(map(luminance, pair))
+            assert (light + 0.05) / (dark + 0.05) >= 4.5, text
+
+
+def test_graphs_with_different_passes(browser, show, resnet):
+    first, second = resnet.graphs
+    fewer = [step for step in second.passes if step.name != "noise_variance"]
+    graphs = [first, dataclasses.replace(second, passes=[*fewer, fewer[-1], fewer[-1]])]
+    visible = show(dataclasses.replace(resnet, graphs=graphs))
+    press(visible, "rms_clip")
+    search(visible, BIAS)
+    assert current(visible) == "rms_clip"
+    assert texts(browser, "#passes button") == [step.name for step in graphs[1].passes]
+    visible("#passes button")[-1].click()
+    assert visible("[aria-pressed=true]") == visible("#passes button")[-1:]
+    search(visible, CONV)
+    assert current(visible) == "trace"
+
+
+def test_both_kinds_of_kernel_source(browser, show, resnet):
+    cpp = '#include <cmath>\n\nextern "C" void drive(float* x) { x[0] = 1 < 2; }\n'
+    triton = (
+        "@triton.jit\ndef sweep(x):\n    '''\n    One.'''\n\ndef call(x):\n    pass\n\nEND = 1\n"
+    )
+    module = "import preamble\nasync_compile = AsyncCompile()\n"
+    module += f"k = async_compile.cpp(r'''\n{cpp}''')\ndef call(args):\n    k(args)\n\nbench()\n"
+    sources = [("C++", cpp), ("Triton", triton), ("C++", module)]
+    more = [KernelInfo(f"more {at}", *source) for at, source in enumerate(sources)]
+    show(dataclasses.replace(resnet, kernels=[*more, *resnet.kernels]))
+    assert [texts(browser, f"#kernel-{at} pre") for at in (1, 2, 3)] == [
+        [cpp],
+        [triton],
+        [cpp, "def call(args):\n    k(args)\n"],
+    ]
 
 
 def test_names_stay_text(browser, show):
@@ -72,9 +381,24 @@ def test_names_stay_text(browser, show):
     def hostile(g, p, state, label="<b>"):
         return state.ema(EVIL, g, 0.5)  # </span><script>window.hacked = 1</script>
 
-    visible = show(oc.explain(hostile(EVIL, **EAGER), {EVIL: torch.ones(2)}))
+    def edit(graph):
+        """<img src=x onerror='window.hacked = 1'>"""
+
+    edit.__name__ = EVIL
+    params = {EVIL: torch.ones(2), "__proto__": torch.ones(3)}
+    report = oc.explain(hostile(EVIL, passes=[edit], **EAGER), params)
+    visible = show(dataclasses.replace(report, backend=EVIL, notes=[EVIL], privacy=f"{EVIL}\nb"))
+    assert texts(browser, ".note, #privacy p, #cost div:last-child b") == [EVIL, EVIL, f"{EVIL}\nb"]
+    assert visible("#privacy p")[0].text.endswith("\nb")
+    assert search(visible, "__proto__")["Shape"].text.startswith("(3,)")
+    search(visible, "hacked")
+    visible("#matches a")[0].click()
+    press(visible, EVIL)
+    browser.refresh()
+    assert visible("#leaf b")[0].text == current(visible) == EVIL
+    assert visible("#purpose")[0].text.startswith(edit.__doc__)
     visible(".bucket summary")[0].click()
-    assert visible(".bucket pre")[0].text == EVIL and "<script>" in visible("svg")[0].text
+    assert EVIL in texts(browser, ".bucket pre") and "<script>" in visible("svg")[0].text
     assert browser.execute_script(
         "return [window.hacked, document.scripts.length, document.images.length]"
     ) == [None, 1, 0]
@@ -88,15 +412,29 @@ def test_adafactor_on_2000_leaves_stays_small(browser, show):
     before = visible(".diff")[0].text
     Select(visible("#graph")[0]).select_by_index(1)
     assert ("v_row" in before) != ("v_row" in visible(".diff")[0].text)
+    search(visible, "layer")
+    assert visible("#matches")[0].text.endswith("and 1,988 more")
 
 
-def test_in_a_notebook(browser, tmp_path):
-    cell = oc.explain(oc.optimizers.adam(**CORRECTED, **EAGER), mlp())._repr_html_()
-    (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{cell}", "utf-8")
+def test_a_model_with_nothing_to_train(show, resnet):
+    visible = show(dataclasses.replace(resnet, graphs=[], buckets=[], kernels=[], shapes={}))
+    assert not search(visible, CONV) and not visible("svg") and visible("#sources")
+
+
+def test_in_a_notebook(browser, tmp_path, resnet):
+    (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{resnet._repr_html_()}", "utf-8")
     browser.get((tmp_path / "notebook.html").as_uri())
+    history = browser.execute_script("return history.length")
     browser.switch_to.frame(0)
-    browser.find_elements(By.TAG_NAME, "button")[2].click()
-    assert any(
-        node.is_displayed() for node in browser.find_elements(By.CSS_SELECTOR, ".node.added")
-    )
+
+    def visible(selector):
+        return [e for e in browser.find_elements(By.CSS_SELECTOR, selector) if e.is_displayed()]
+
+    press(visible, "noise_variance")
+    click(visible(".diff .added a")[0])
+    assert visible(".node.added") and "state.second_moment" in visible(".marked")[0].text
+    search(visible, BIAS)["Kernels"].find_element(By.TAG_NAME, "a").click()
+    assert visible(".code") and "v_row" not in visible(".diff")[0].text
     browser.switch_to.default_content()
+    assert browser.execute_script("return history.length") == history
+    assert browser.get_log("browser") == []

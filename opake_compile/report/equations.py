@@ -24,6 +24,7 @@ _INFIX = {
     "matmul": (" @ ", 3), "pow": ("^", 5),
 }  # fmt: skip
 _NAMES = {"clamp_min": "max", "clamp_max": "min", "linalg_vector_norm": "norm"}
+_TRANSPORT = (marks.load, marks.scalar, marks.store)
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 
@@ -61,12 +62,17 @@ class Printer:
 
     def __init__(self) -> None:
         self.names: dict[Node, str] = {}
+        self._plain = False
         self._needs: list[str] = []
         self._shown: set[Node] = set()
         self._results: dict[str | None, tuple[Node, Line | None]] = {}
 
-    def equations(self, graph: RuleGraph) -> list[Equation]:
-        """The equations as they stand, inputs first."""
+    def equations(self, graph: RuleGraph, plain: bool = False) -> list[Equation]:
+        """The equations as they stand, inputs first.
+
+        `plain` leaves out where numbers are loaded, stored and computed, but not their rounding.
+        """
+        self._plain = plain
         is_stored = graph.update.target is marks.store
         results = [*graph.writes.items()]
         results.append(("p" if is_stored and graph.target.in_place else "update", graph.update))
@@ -138,7 +144,8 @@ class Printer:
 
     def _call(self, node: Node) -> tuple[str, int]:
         name, args = ops.op_name(node), node.args
-        if name == "add" and not node.all_input_nodes:
+        is_transport = node.target in _TRANSPORT and not node.kwargs.get("stochastic")
+        if (name == "add" and not node.all_input_nodes) or (self._plain and is_transport):
             return self._term(args[0])
         if name in _INFIX and len(args) == 2:
             sign, strength = _INFIX[name]
@@ -167,7 +174,7 @@ class Printer:
 def _wants_a_name(node: Node, uses: int) -> bool:
     if node.op == "placeholder":
         return True
-    if node.target in (marks.load, marks.scalar, marks.store):
+    if node.target in _TRANSPORT:
         return False
     is_short = all(arg.op == "placeholder" for arg in node.all_input_nodes) and spec_of(node).host
     return "label" in node.meta or (uses != 1 and not is_short) or node.target in marks.EXCHANGES

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass, field
 
 import torch.fx
@@ -13,7 +14,9 @@ from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.spec import Shape, Target
 from opake_compile.graph.walk import copy_into
+from opake_compile.passes import PASSES
 from opake_compile.report.equations import Equation, Printer
+from opake_compile.report.symbols import Symbol, gist, symbols_of
 from opake_compile.tracing.recipe import Hypers, Recipe
 
 
@@ -24,6 +27,8 @@ class Pass:
     Attributes:
         graph_module: Takes the graph's inputs, each a tensor, and returns a dict of the new state
             and the result. An input's `node.meta["label"]` is its name in the equations.
+        purpose: The first line of its docstring, or of its module's if it is built in.
+        symbols: The inputs and functions that the rule's own arguments do not explain.
     """
 
     name: str
@@ -31,9 +36,34 @@ class Pass:
     added: list[Equation]
     removed: list[Equation]
     graph_module: torch.fx.GraphModule = field(repr=False)
+    purpose: str = ""
+    symbols: list[Symbol] = field(default_factory=list)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.equations))
+
+    def diff(self) -> list[tuple[str, Equation]]:
+        """The equations, each "same", "added" or "changed", with the old ones among them.
+
+        An old one is "replaced", right above what it became, or "removed", at the top.
+        """
+        # The update is paired by its place, the last, since a step in place renames it to `p`.
+        update = self.equations[-1]
+        updates = [update, *self.removed[-1:]] if update in self.added else []
+
+        def identity(equation: Equation) -> tuple[str, bool] | None:
+            return None if equation in updates else (equation.name, equation.result)
+
+        old = {identity(equation): equation for equation in self.removed}
+        rows = []
+        for equation in self.equations:
+            if equation not in self.added:
+                rows.append(("same", equation))
+            elif before := old.pop(identity(equation), None):
+                rows += [("replaced", before), ("changed", equation)]
+            else:
+                rows.append(("added", equation))
+        return [("removed", equation) for equation in old.values()] + rows
 
 
 @dataclass
@@ -51,11 +81,16 @@ class StageInfo:
 
 @dataclass
 class Graph:
-    """The rule for one class of leaves."""
+    """The rule for one class of leaves.
+
+    Attributes:
+        equations: What runs: the last pass's, less the marks for loads, stores and the host.
+    """
 
     leaves: list[str]
     passes: list[Pass]
     stages: list[StageInfo]
+    equations: list[Equation] = field(default_factory=list)
 
 
 def _module(graph: RuleGraph) -> torch.fx.GraphModule:
@@ -71,6 +106,9 @@ def describe_graph(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target)
     """Trace a rule again, and keep the graph after each pass."""
     printer = Printer()
     passes: list[Pass] = []
+    purposes = {f.__name__: gist(inspect.getmodule(f)) for f in PASSES}
+    purposes |= {getattr(f, "__name__", ""): gist(f) for f in recipe.options.passes}
+    purposes["trace"] = "Record the rule as it was written."
 
     def observe(name: str, graph: RuleGraph) -> None:
         now = printer.equations(graph)
@@ -80,7 +118,8 @@ def describe_graph(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target)
             [e for e in now if str(e) not in old],
             [e for e in before if str(e) not in new],
         )
-        passes.append(Pass(name, now, added, removed, _module(graph)))
+        purpose, symbols = purposes.get(name, ""), symbols_of(graph, printer.names)
+        passes.append(Pass(name, now, added, removed, _module(graph), purpose, symbols))
 
     graph = build_graph(recipe, hypers, shape, target, observe)
     titles = [equation.name for equation in passes[-1].equations if equation.result]
@@ -90,7 +129,8 @@ def describe_graph(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target)
     def names(nodes: list[Node]) -> list[str]:
         return [stored.get(node) or printer.text(node) for node in nodes]
 
-    stages = cut(graph, list(stored))
-    return Graph(
-        [], passes, [StageInfo(names(s.inputs), names(s.outputs), s.writes) for s in stages]
-    )
+    stages = [
+        StageInfo(names(stage.inputs), names(stage.outputs), stage.writes)
+        for stage in cut(graph, list(stored))
+    ]
+    return Graph([], passes, stages, printer.equations(graph, plain=True))

@@ -1,24 +1,29 @@
-"""The report as one HTML page. Users' text reaches it only through an escaping library."""
+"""The report as one HTML page.
+
+Users' text reaches it only through an escaping library, or as JSON that the script shows as text.
+"""
 
 from __future__ import annotations
 
+import json
 import re
 import textwrap
 from pathlib import Path
 
 import jinja2
 import pygments
-import pygraphviz
 from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import CppLexer, PythonLexer
+from pygments.token import Comment, Keyword, Number, String, Text
 
 from opake_compile.graph.source import Line
 from opake_compile.report.contents import Contents, KernelInfo, Listing, plural, size
 from opake_compile.report.equations import Equation
 from opake_compile.report.graphs import Pass
+from opake_compile.report.layout import label, lay_out
 
-_MOST_DRAWN = 12
+_COLOURED = (Keyword, String, Number, Comment)
 
 
 class _Sources:
@@ -34,7 +39,7 @@ class _Sources:
     def anchor(self, line: Line | None) -> str:
         for at, (file, first, text) in enumerate(self.listings):
             if line and line.file == file and 0 <= line.number - first < text.count("\n"):
-                return f"#source{at}-{line.number}"
+                return f"source{at}-{line.number}"
         return ""
 
     def blocks(self) -> list[tuple[str, Markup]]:
@@ -43,7 +48,7 @@ class _Sources:
                 Path(file).name,
                 _highlight(
                     textwrap.dedent(text),
-                    PythonLexer(),
+                    "Python",
                     linespans=f"source{at}",
                     linenos="inline",
                     linenostart=first,
@@ -53,73 +58,110 @@ class _Sources:
         ]
 
 
-def _highlight(code: str, lexer: object, **options: object) -> Markup:
-    return Markup(pygments.highlight(code, lexer, HtmlFormatter(**options)))
+def _highlight(code: str, language: str, **options: object) -> Markup:
+    """Tokens that get no colour get no tag either, since kernels are most of the page's bytes."""
+    lexer = CppLexer() if language == "C++" else PythonLexer()
+    tokens = [
+        (next((kind for kind in _COLOURED if token in kind), Text), text)
+        for token, text in lexer.get_tokens(code)
+    ]
+    return Markup(pygments.format(tokens, HtmlFormatter(**options)))
 
 
 def _kernel_code(kernel: KernelInfo) -> list[Markup]:
-    """The kernels and the function that calls them, without Inductor's preamble."""
-    lexer = CppLexer() if kernel.language == "C++" else PythonLexer()
+    """The source. Of a module of Inductor's, the kernels and the function that calls them."""
+    call = re.search(r"^ *def call\(.*?\n\n", kernel.source, re.DOTALL | re.MULTILINE)
+    if not (call and re.search(r"^async_compile = ", kernel.source, re.MULTILINE)):
+        return [_highlight(kernel.source, kernel.language)]
     bodies = re.findall(r"'''\n(.*?)'''", kernel.source, re.DOTALL)
-    call = re.search(r" *def call\(.*?\n\n", kernel.source, re.DOTALL)
-    host = textwrap.dedent(call[0]) if call else kernel.source
-    return [*(_highlight(body, lexer) for body in bodies), _highlight(host, PythonLexer())]
+    host = _highlight(textwrap.dedent(call[0]), "Python")
+    return [*(_highlight(body, kernel.language) for body in bodies), host]
 
 
-def _label(text: str) -> str:
-    """Graphviz reads backslashes and entities in a label, and a label in <> as markup."""
-    lines = textwrap.wrap(text, 26, subsequent_indent=" ", break_long_words=False) or [""]
-    return "".join(line.replace("\\", "\\\\").replace("&", "&amp;") + "\\l" for line in lines)
+def _legend(step: Pass) -> list[tuple[str, str]]:
+    names: dict[str, list[str]] = {}
+    for symbol in step.symbols:
+        names.setdefault(symbol.meaning, []).append(symbol.name)
+    return [(", ".join(alike), meaning) for meaning, alike in names.items()]
 
 
-def _status(equation: Equation, step: Pass) -> str:
-    def among(equations: list[Equation]) -> bool:
-        return any((e.name, e.result) == (equation.name, equation.result) for e in equations)
+class _Data:
+    """What the script shows. Passes and graphs have most parts in common, so each stands once."""
 
-    if equation not in step.equations:
-        return "" if among(step.equations) else "removed"
-    return "same" if equation not in step.added else "changed" if among(step.removed) else "added"
+    def __init__(self, sources: _Sources) -> None:
+        self._sources = sources
+        self._index: dict[str, int] = {}
+        self._parts: list[object] = []
 
+    def of(self, report: Contents) -> dict[str, object]:
+        graphs = [
+            {
+                "passes": list(map(self._pass, graph.passes)),
+                "stages": self._shared(list(map(str, graph.stages))),
+            }
+            for graph in report.graphs
+        ]
+        graph_of = {name: at for at, graph in enumerate(report.graphs) for name in graph.leaves}
+        leaves = [
+            (name, report.shapes.get(name), graph_of[name], at)
+            for at, bucket in enumerate(report.buckets)
+            for name in bucket.leaves
+        ]
+        return {"parts": self._parts, "graphs": graphs, "leaves": leaves}
 
-def _drawing(step: Pass, sources: _Sources) -> Markup:
-    graph = pygraphviz.AGraph(name="rule", directed=True, ranksep=0.28, nodesep=0.2, bgcolor="none")
-    graph.node_attr.update(
-        shape="box",
-        style="rounded,filled",
-        fontname="Courier",
-        fontsize=11,
-        height=0.3,
-        margin="0.12,0.05",
-    )
-    graph.edge_attr.update(arrowsize=0.6, color="#8a94a3")
-    shown = [e for e in (*step.equations, *step.removed) if _status(e, step)]
-    nodes = {e.name: f"n{at}" for at, e in enumerate(shown) if not e.result}
-    for at, equation in enumerate(shown):
-        kinds = [_status(equation, step), *["host"] * equation.host, *["result"] * equation.result]
-        link = {"URL": sources.anchor(equation.line), "class": " ".join(kinds)}
-        graph.add_node(f"n{at}", label=_label(str(equation)), tooltip="show its line", **link)
-    for at, equation in enumerate(shown):
-        for name in equation.needs:
-            if name in nodes:
-                graph.add_edge(nodes[name], f"n{at}")
-    svg = graph.draw(format="svg", prog="dot").decode()
-    return Markup(svg[svg.index("<svg") :])
+    def _shared(self, part: object) -> int:
+        at = self._index.setdefault(json.dumps(part), len(self._parts))
+        if at == len(self._parts):
+            self._parts.append(part)
+        return at
+
+    def _pass(self, step: Pass) -> int:
+        rows = step.diff()
+        drawn = [equation for status, equation in rows if status != "replaced"]
+        return self._shared(
+            {
+                "name": step.name,
+                "purpose": step.purpose,
+                "changes": bool(step.added or step.removed),
+                "rows": [self._row(status, equation) for status, equation in rows],
+                "symbols": self._shared(_legend(step)),
+                "layout": self._shared(lay_out(drawn)._asdict()),
+            }
+        )
+
+    def _row(self, status: str, equation: Equation) -> int:
+        return self._shared(
+            {
+                "status": status,
+                "kinds": " host" * equation.host + " result" * equation.result,
+                "text": str(equation),
+                "label": label(equation),
+                "line": self._sources.anchor(equation.line),
+            }
+        )
 
 
 def render(report: Contents) -> str:
     """The page."""
     sources = _Sources(report)
+
+    def by_shape(names: list[str]) -> dict[tuple[int, ...] | None, list[str]]:
+        groups: dict[tuple[int, ...] | None, list[str]] = {}
+        for name in names:
+            groups.setdefault(report.shapes.get(name), []).append(name)
+        return groups
+
     loader = jinja2.PackageLoader("opake_compile.report", ".")
     return (
         jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
         .get_template("page.html")
         .render(
             report=report,
-            graphs=report.graphs[:_MOST_DRAWN],
+            data=_Data(sources).of(report),
             sources=sources,
-            drawing=lambda step: _drawing(step, sources),
+            kernel_at={kernel.name: at for at, kernel in enumerate(report.kernels)},
             kernel_code=_kernel_code,
-            code_style=Markup(HtmlFormatter(style="friendly").get_style_defs(".highlight")),
+            by_shape=by_shape,
             plural=plural,
             size=size,
         )

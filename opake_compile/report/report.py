@@ -6,6 +6,7 @@ import html
 import json
 import os
 import textwrap
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,29 @@ from typing import Any
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.trees import listing
 from opake_compile.report.contents import Contents, plural
-from opake_compile.report.graphs import Pass
+from opake_compile.report.graphs import Graph, Pass
+
+_SIGNS = {"same": " ", "added": "+", "changed": "+", "removed": "-", "replaced": "-"}
 
 
-def _section(title: str, lines: Any) -> str:
+def _section(title: str, lines: Iterable[object]) -> str:
     return f"{title}\n" + textwrap.indent("\n".join(map(str, lines)), "  ")
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(
+        text, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _what_runs(graph: Graph) -> list[str]:
+    """Every equation, with the stores of state on one line, and the meaning of new symbols."""
+    *steps, last = graph.equations
+    stores = "; ".join(str(equation) for equation in steps if equation.result)
+    lines = [*(str(equation) for equation in steps if not equation.result), stores, str(last)]
+    if symbols := [f"{s.name} is {s.meaning}" for s in graph.passes[-1].symbols if s.derived]:
+        lines.append(f"where {'; '.join(symbols)}")
+    return [_wrapped(line) for line in lines if line]
 
 
 class Report(Contents):
@@ -36,22 +55,36 @@ class Report(Contents):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{k}={v}" for k, v in self.arguments.items() if v != "None")
         parts = [
-            textwrap.fill(f"{self.rule}({arguments})", 100, subsequent_indent="    "),
-            f"on {plural(self.leaves, 'leaf')}, {plural(self.elements, 'element')}",
+            _wrapped(f"{self.rule}({arguments})"),
+            f"on {plural(self.leaves, 'leaf')}, {plural(self.elements, 'element')}, "
+            f"with the {self.backend} back end",
         ]
         for graph in self.graphs[:1]:
-            which = f", for {listing(graph.leaves, 1)}" if len(self.graphs) > 1 else ""
+            title = f"What runs, for {self._leaf(graph.leaves[0])}"
+            if len(graph.leaves) > 1:
+                title += f" and {len(graph.leaves) - 1:,} more"
+            if len(self.graphs) > 1:
+                title += f"; text() has all {len(self.graphs):,} graphs"
             changes = [
-                f"{step.name:<16}+{len(step.added)} −{len(step.removed)} equations"
+                f"{step.name} +{len(step.added)}/−{len(step.removed)}"
                 for step in graph.passes
                 if step.added or step.removed
             ]
-            parts.append(_section(f"Rule{which}", _at_most(12, graph.passes[0].equations)))
-            parts.append(_section("Passes", changes))
             stages = [textwrap.shorten(f"{n}. {s}", 96) for n, s in enumerate(graph.stages, 1)]
-            parts.append(_section("Stages", stages))
-        parts.append(_section("Buckets", _at_most(4, self.buckets)))
-        return "\n".join([*parts, _section("Cost", [self.cost])])
+            parts += [
+                _section(title, _what_runs(graph)),
+                _wrapped(f"Passes: {', '.join(changes)}"),
+                _section("Stages", stages),
+            ]
+        parts += [_section("Buckets", _at_most(4, self.buckets)), _section("Cost", [self.cost])]
+        if self.privacy:
+            parts.append(_section("Privacy", map(_wrapped, self.privacy.splitlines())))
+        if self.notes:
+            parts.append(_section("Notes", map(_wrapped, self.notes)))
+        return "\n".join(parts)
+
+    def _leaf(self, name: str) -> str:
+        return f"{name!r} {self.shapes[name]}" if name in self.shapes else repr(name)
 
     def text(self) -> str:
         """Everything: the source, the graph after each pass, stages, buckets and kernels."""
@@ -59,13 +92,16 @@ class Report(Contents):
         for graph in self.graphs:
             parts.append(f"Graph for {listing(graph.leaves)}")
             for step in graph.passes:
-                lines = [f"{'+' if e in step.added else ' '} {e}" for e in step.equations]
-                lines = [f"- {e}" for e in step.removed] + lines
+                lines = [f"{_SIGNS[status]} {equation}" for status, equation in step.diff()]
                 changed = step.added or step.removed or step is graph.passes[0]
                 parts.append(_section(f"After {step.name}", lines if changed else ["no change"]))
-            parts.append(_section("Stages", graph.stages))
+            parts += [
+                _section("What runs", graph.equations),
+                _section("Symbols", dict.fromkeys(s for p in graph.passes for s in p.symbols)),
+                _section("Stages", graph.stages),
+            ]
         parts += [
-            _section(f"Bucket: {b}", [*b.kernels, *map(repr, b.leaves)]) for b in self.buckets
+            _section(f"Bucket: {b}", [*b.kernels, *map(self._leaf, b.leaves)]) for b in self.buckets
         ]
         parts += [_section(f"{k.name} ({k.language})", [k.source]) for k in self.kernels]
         return "\n\n".join(parts)
@@ -77,19 +113,21 @@ class Report(Contents):
             lists = {
                 key: list(map(str, getattr(done, key))) for key in ("equations", "added", "removed")
             }
-            return {"name": done.name, **lists, "code": done.graph_module.code.strip()}
+            symbols = {symbol.name: symbol.meaning for symbol in done.symbols}
+            code = done.graph_module.code.strip()
+            return {"name": done.name, **lists, "symbols": symbols, "code": code}
 
         graphs = [
             {
                 "leaves": g.leaves,
                 "passes": list(map(step, g.passes)),
                 "stages": list(map(asdict, g.stages)),
+                "equations": list(map(str, g.equations)),
             }
             for g in self.graphs
         ]
-        head = {
-            key: getattr(self, key) for key in ("rule", "arguments", "leaves", "elements", "source")
-        }
+        keys = "rule arguments leaves elements source shapes backend notes privacy"
+        head = {key: getattr(self, key) for key in keys.split()}
         tables = {key: list(map(asdict, getattr(self, key))) for key in ("buckets", "kernels")}
         return json.dumps({**head, "graphs": graphs, **tables, "cost": asdict(self.cost)}, indent=1)
 
