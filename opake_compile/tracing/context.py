@@ -1,0 +1,74 @@
+"""The run of a rule that is being recorded, and the checks that a rule makes during it."""
+
+from __future__ import annotations
+
+import operator
+from contextvars import ContextVar
+from typing import Any, cast
+
+from torch import Tensor
+
+from opake_compile.errors import ConfigurationError, UnfitLeaf
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.record import as_operand
+from opake_compile.graph.source import rule_error
+from opake_compile.graph.spec import NUMBER, ShapeUse, Spec
+from opake_compile.graph.value import Value
+from opake_compile.graph.walk import ancestors
+
+ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+class Tracer:
+    """One run of a rule.
+
+    Attributes:
+        specs: The specs of the state, as far as earlier runs have found them.
+        guess: The spec to assume for other state that is read before it is written.
+    """
+
+    def __init__(self, graph: RuleGraph, specs: dict[str, Spec], guess: Spec) -> None:
+        self.graph = graph
+        self.specs = specs
+        self.guess = guess
+        self.scopes: list[tuple[str, dict[str, Any]]] = []
+        self._counts: dict[str, int] = {}
+
+    def number(self, kind: str) -> int:
+        """Count the calls of a kind. Leaves that take different branches meet by this number."""
+        self._counts[kind] = self._counts.get(kind, 0) + 1
+        return self._counts[kind]
+
+    def honour(self, option: str) -> None:
+        """Record that the rule has a mark for this option to act on."""
+        self.graph.honoured.add(option)
+
+    def as_value(self, x: Any) -> Value:
+        """A graph value for a tensor or a number."""
+        x = as_operand(self.graph, x)
+        if isinstance(x, (int, float)):
+            return self.graph.add(operator.add, (x, 0), {}, NUMBER, number=float(x))
+        if not isinstance(x, Value):
+            raise rule_error(f"Expected a tensor or a number; got {type(x).__name__}.")
+        return x
+
+
+def require(condition: Any, message: str) -> None:
+    """Raise `ConfigurationError(message)` unless a condition on hyper-parameters or shapes holds.
+
+    It is checked again whenever they change. A number that lives on an accelerator is not
+    checked, since that would stall the device.
+    """
+    if isinstance(condition, Value) and condition.node.meta.get("number") is None:
+        inputs = [n for n in ancestors([condition.node]) if n.op == "placeholder"]
+        if all(node.meta["source"][0] in ("hyper", "size") for node in inputs):
+            return
+    if not condition:
+        tracer = ACTIVE.get()
+        saw_shape = tracer is not None and tracer.graph.shape_use > ShapeUse.NONE
+        raise (UnfitLeaf if saw_shape else ConfigurationError)(message)
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A stand-in, typed as the tensor that a rule takes it for."""
+    return cast(Tensor, value)
