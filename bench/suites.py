@@ -9,12 +9,12 @@ from typing import Any
 
 import opake.optimizers
 import torch
+from opake_compile.runtime.noise import fill
 
 import opake_compile as oc
 from bench import cold, sharded
 from bench.contenders import CORRECTED, FUSED, foreach_clip21, functional, fused, in_place, peer
 from bench.harness import SIGMA, Job, must_move, state_bytes
-from opake_compile.runtime.noise import fill
 
 RULES: dict[str, Callable[[Any], Any]] = {
     "sgd": lambda library: library.sgd(1e-3, momentum=0.9),

@@ -22,7 +22,7 @@ def rms_clip(graph: RuleGraph) -> None:
 
 
 def _clipped(graph: RuleGraph, u: Value) -> Any:
-    rms = graph.root_mean_square(u, u.detail("name"))
+    rms = graph.root_mean_square(u, u.detail("name"), clipped=True)
     factor = 1 / (rms / u.detail("clip")).clamp_min(1.0)
     rms.node.meta["label"], factor.node.meta["label"] = "rms", "clip_factor"
     return u * factor

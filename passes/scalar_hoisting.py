@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import Any
 
@@ -26,6 +27,7 @@ def scalar_hoisting(graph: RuleGraph) -> None:
     table too. The next value then costs a trace, and no compile.
     """
     entries: dict[Node, Node] = {}
+    integers = itertools.count()
 
     def entry(node: Node) -> Node:
         if spec_of(node).host and node not in entries:
@@ -40,6 +42,9 @@ def scalar_hoisting(graph: RuleGraph) -> None:
         if spec_of(node).host or node.op == "placeholder":
             continue
         graph.line = node.meta["line"]
+        if node.target is marks.integer:
+            node.target, node.kwargs = marks.scalar, {"index": next(integers)}
+            continue
         if graph.baked and ops.op_name(node) in _TAKE_A_TENSOR:
             if all(spec_of(arg).dtype.is_floating_point for arg in node.all_input_nodes):
                 node.args = tuple(map(as_node, node.args))

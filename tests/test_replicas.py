@@ -106,7 +106,7 @@ def what_leaves_a_worker(key):
     with mock.patch.object(dist, "all_reduce", spy), torch.profiler.profile() as profile:
         ours.step(tensors(1, shapes, scale=100.0))
     collectives = [event for event in profile.events() if event.name.startswith("c10d::")]
-    assert len(collectives) == len(sent) == len(report.buckets) == report.cost.collectives == 2
+    assert len(collectives) == len(sent) == len(report.buckets) == report.cost.collectives == 1
     messages = torch.stack(everyones(torch.cat(sent)))
     close(torch.cov(messages), 4 * torch.eye(2, dtype=torch.float64), 0.06)
 

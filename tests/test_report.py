@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from opake_compile.compiler.lowering import Bound
 
 import opake_compile as oc
 from helpers import (
@@ -21,7 +22,6 @@ from helpers import (
     tensors,
     train,
 )
-from opake_compile.compiler.lowering import Bound
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 
 CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)

@@ -8,13 +8,13 @@ from unittest import mock
 
 import pytest
 import torch
+from opake_compile.runtime.machine import Machine
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, FRONTS, Functional, InPlace, close, tensors
 from opake_compile.cli.models import gpt2, lora
 from opake_compile.optimizers import adamw, clip21_sgd2m
-from opake_compile.runtime.machine import Machine
 from table import EVERYTHING_ON
 
 triton_on_cpu = pytest.importorskip("triton_on_cpu", reason="needs triton")

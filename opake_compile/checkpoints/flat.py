@@ -21,9 +21,9 @@ from torch import Tensor
 
 from opake_compile.checkpoints import opake, values
 from opake_compile.errors import CheckpointError, InputTypeError
-from opake_compile.fronts.state import State, memory_of, state_of, tree_of
+from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import listing
-from opake_compile.runtime.memory import Memory
+from opake_compile.runtime.state import StateColumns
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -61,14 +61,14 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
     step = visit(Entry(f"{prefix}step", "", node.step, "count"))
     paired = visit(Entry(f"{prefix}paired", "", node.paired))
     tree, columns = tree_of(node), {}
-    for name, column in memory_of(node).columns.items():
+    for name, column in columns_of(node).columns.items():
         head, role = ("steps/", "count") if name == "step" else (f"state/{_part(name)}/", "value")
         columns[name] = [
             None if value is None else visit(Entry(prefix + head, leaf_name, value, role))
             for leaf_name, value in zip(tree.names, column, strict=True)
         ]
     inner = {k: _map(visit, v, f"{prefix}inner/{_part(k)}/") for k, v in node.inner.items()}
-    return state_of(node.rule, step, paired, tree, Memory(columns), node.shapes, inner)
+    return state_of(node.rule, step, paired, tree, StateColumns(columns), node.shapes, inner)
 
 
 def _entries(state: Any) -> dict[str, Entry]:

@@ -10,7 +10,7 @@ import collections
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import optree
 from torch import Tensor
@@ -18,18 +18,23 @@ from torch import Tensor
 from opake_compile.checkpoints import flat, torch_optim, values
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.fronts import foreign
+from opake_compile.fronts.groups import (
+    FORMAT,
+    PAIRED,
+    RULE,
+    STEP,
+    TRAIN_PARAM,
+    TRAINING,
+    GroupedOptimizer,
+)
 from opake_compile.fronts.parameters import trained
-from opake_compile.fronts.state import State, memory_of, state_of, tree_of
+from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree, listing
-from opake_compile.runtime.memory import Memory
-from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers
+from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.state import StateColumns
+from opake_compile.tracing.recipe import MARK_OPTIONS
 
-if TYPE_CHECKING:
-    from opake_compile.fronts.in_place import CompiledOptimizer
-
-RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
-PAIRED, NAMES, INNER = "opake_paired", "opake_names", "opake_inner"
-TRAIN_PARAM = "train_param"
+NAMES, INNER = "opake_names", "opake_inner"
 
 
 def copied(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,7 +43,7 @@ def copied(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fresh(
-    optimizer: CompiledOptimizer, wanted: set[Tensor], hypers: list[Hypers]
+    optimizer: GroupedOptimizer, wanted: set[Tensor], hypers: Hyperparameters
 ) -> list[dict[str, Any]]:
     """For each parameter, its state before the first step if it is wanted."""
     leaves, params = optimizer._described(wanted.__contains__), optimizer._model().params
@@ -49,7 +54,7 @@ def _fresh(
     ]
 
 
-def _inner(optimizer: CompiledOptimizer) -> dict[str, Any]:
+def _inner(optimizer: GroupedOptimizer) -> dict[str, Any]:
     """The states of bases from other libraries, made now if there was no step yet."""
     model = optimizer._model()
     programs = (program for _, _, program in optimizer._programs(lambda p: True))
@@ -59,7 +64,7 @@ def _inner(optimizer: CompiledOptimizer) -> dict[str, Any]:
     }
 
 
-def completed(optimizer: CompiledOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """What torch made of the optimizer, with copies for views, and nothing that cannot be loaded.
 
     A fresh optimizer and a used one give the same entries, in either mode, because a distributed
@@ -82,7 +87,7 @@ def completed(optimizer: CompiledOptimizer, saved: dict[str, Any]) -> dict[str, 
     return {"state": states, "param_groups": groups}
 
 
-def as_state(optimizer: CompiledOptimizer, everything: bool = False) -> State:
+def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     """The optimizer's state as the functional front would hold it, sharing its tensors."""
     if not optimizer.param_groups[0][TRAINING]:
         raise ConfigurationError("The flat layout has no place for eval mode. Call train() first.")
@@ -99,7 +104,7 @@ def as_state(optimizer: CompiledOptimizer, everything: bool = False) -> State:
         (t for t in trees if t and set(t.names) == states.keys()), Tree(dict.fromkeys(states))
     )
     slots = dict.fromkeys(name for state in states.values() for name in state)
-    memory = Memory({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
+    memory = StateColumns({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
     shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
     step, paired = (optimizer.param_groups[0][key] for key in (STEP, PAIRED))
     return state_of(
@@ -113,7 +118,7 @@ class Loader:
     The first checks everything and keeps the state back. The second puts it in.
     """
 
-    def __init__(self, optimizer: CompiledOptimizer) -> None:
+    def __init__(self, optimizer: GroupedOptimizer) -> None:
         self.optimizer, self.model = optimizer, optimizer._model()
         self.rule = optimizer._opt.recipe.name
         self.trained = trained(self.model.params)
@@ -152,7 +157,7 @@ class Loader:
 
     def _read_flat(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
         state = flat.load(as_state(self.optimizer, everything=True), saved, None, strict=True)
-        columns = memory_of(state).columns
+        columns = columns_of(state).columns
         place = {name: at for at, name in enumerate(tree_of(state).names)}
         for name in self.model.names:
             own = {

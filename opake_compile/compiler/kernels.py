@@ -1,22 +1,35 @@
-"""A stage, turned into a function of a whole bucket."""
+"""A stage, as a function of one row of a table: one leaf, or a chunk of one."""
 
 from __future__ import annotations
 
 import enum
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opake_compile.compiler.lowering import BATCH, BY_VALUE, LENGTH, Dims, Function
 from opake_compile.compiler.program import Program
 from opake_compile.compiler.rounding import random_bits, round_stochastically
-from opake_compile.compiler.stages import Stage, is_per_leaf, source_of
+from opake_compile.compiler.stages import Stage, source_of
 from opake_compile.graph import marks
-from opake_compile.graph.spec import Spec, spec_of
+from opake_compile.graph.host import Source
+from opake_compile.graph.spec import Shape, Spec, spec_of
+
+Sizes = dict[str, int]
+"""The sizes that a kernel leaves open, by name."""
+
+LENGTH = "n"
+"""The one size of an elementwise kernel."""
+
+SCALARS: Source = ("scalars", None)
+INTEGERS: Source = ("integers", None)
+PLACE: Source = ("place", None)
+
+_CHUNK = 1 << 15
+_CACHED = 1 << 16  # elements, over all operands, that stay in a core's cache while noise is made
 
 
 class Mode(enum.Enum):
@@ -28,136 +41,265 @@ class Mode(enum.Enum):
     DIFFERENTIABLE = "into tensors that autograd and vmap can follow"
 
 
-class Packing(enum.Enum):
-    """How a bucket's operands hold its leaves."""
-
-    FLAT = "flat"  # end to end, in one dimension
-    STACKED = "stacked"  # along a new first dimension
-    WHOLE = "whole"  # one leaf, in its own shape
-
-
-class Kernel(NamedTuple):
-    """A stage for one kind of bucket.
-
-    Its operands are the table of scalars, the stage's inputs, the destinations that are not among
-    those, and, if it rounds stochastically, a seed.
+class Layout(NamedTuple):
+    """What a kernel depends on of its leaves, besides their program.
 
     Attributes:
-        destinations: For each output that it writes, the number of the operand that takes it.
+        order: Their axes from the slowest to the fastest in memory, or `None` for the usual order.
+        workers: The length of the first axis of per-worker operands, if they have one.
+        dtypes: Those of the gradient and of the streams beside it.
+        consecutive: This process's elements follow each other in the whole leaf.
     """
 
-    stage: Stage
-    function: Function
-    destinations: tuple[int, ...]
+    order: tuple[int, ...] | None
+    workers: int | None
+    dtypes: tuple[tuple[Source, torch.dtype], ...]
+    consecutive: bool
 
 
-_FUNCTIONS: dict[Any, Function] = {}
-"""Shared by all optimizers, so that a second one with other numbers compiles nothing."""
+class Operand(NamedTuple):
+    """A contiguous tensor that a kernel reads or writes.
+
+    Attributes:
+        dims: Its sizes. A name is a size that is left open.
+        order: Brings the axes of a leaf's tensor into the order of `dims`.
+        workers: How many workers have a part of it.
+        per_row: Each row has its own number, and not a part of its leaf's tensor.
+        drawn: It is noise, which the driver makes from a key.
+    """
+
+    dims: tuple[int | str, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...] | None = None
+    workers: int = 1
+    per_row: bool = False
+    drawn: bool = False
+
+    def shape(self, sizes: Mapping[str, int]) -> Shape:
+        """Its shape in a row of these sizes."""
+        return tuple([sizes[n] if isinstance(n, str) else n for n in self.dims])
+
+    def view(self, tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
+        """A leaf's tensor, as the kernel takes it."""
+        tensor, shape = tensor.permute(self.order) if self.order else tensor, self.shape(sizes)
+        return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
-def make_kernel(
-    program: Program, stage: Stage, packing: Packing, mode: Mode, workers: bool
-) -> Kernel:
-    """The kernel of a stage. With `workers`, per-worker operands have a first axis for them."""
+class Binding(NamedTuple):
+    """What the runtime puts in an operand.
 
-    def dims(kind: Spec, per_leaf: bool = True) -> Dims:
-        names: Dims = tuple(None if a is None else f"axis{a}" for a in kind.axes or ())
-        if program.opaque:
-            names = (BY_VALUE,) * len(kind.shape)
-        if per_leaf and packing != Packing.WHOLE:
-            names = (LENGTH,) if packing == Packing.FLAT else (BATCH, *names)
-        return (None, *names) if workers and kind.per_worker else names
+    Besides a graph's own inputs, the roles are "kept" and "part" (of a sum), with a node as the
+    key, and "new", with a state's name or `None` for the update.
+    """
 
-    operands = [(None,), *(dims(spec_of(node), is_per_leaf(node)) for node in stage.inputs)]
-    destinations = []
-    if stage.writes and mode != Mode.DIFFERENTIABLE:
-        overwritten = _overwritten(program, stage, mode)
-        kinds = [program.slots[name].spec for name in program.tensor_writes]
-        for at, kind in enumerate([*kinds, program.graph.leaf_spec]):
-            destinations.append(overwritten.get(at, len(operands)))
-            if at not in overwritten:
-                operands.append(dims(kind))
-    if stage.writes and program.rounds:
-        operands.append(())
-
-    plan = _Plan(
-        leaf_dims=tuple(0 if is_per_leaf(node) else None for node in stage.inputs)
-        if packing == Packing.STACKED
-        else None,
-        worker_dims=tuple(0 if workers and spec_of(n).per_worker else None for n in stage.inputs),
-        outputs=tuple(_output(node, workers) for node in stage.outputs),
-        destinations=tuple(destinations),
-    )
-    key = (stage.signature, tuple(operands), plan)
-    if key not in _FUNCTIONS:
-        name = f"a stage that {'writes' if stage.writes else 'reads'} ({packing.value})"
-        _FUNCTIONS[key] = Function(name, functools.partial(_body, stage.module, plan), operands)
-    return Kernel(stage, _FUNCTIONS[key], plan.destinations)
+    source: Source
+    spec: Spec
 
 
-def _overwritten(program: Program, stage: Stage, mode: Mode) -> dict[int, int]:
-    """For each output that replaces one of the stage's inputs, that operand's number."""
-    if mode == Mode.PURE:
-        return {}
-    result = {}
-    for operand, node in enumerate(stage.inputs, start=1):
-        role, key = source_of(node)
-        if role == "state" and program.stored_name[key] in program.tensor_writes:
-            result[program.tensor_writes.index(program.stored_name[key])] = operand
-        elif role == "param" and mode == Mode.IN_PLACE:
-            result[len(program.tensor_writes)] = operand
-    return result
+class Kernel:
+    """A stage for leaves of one layout.
+
+    Attributes:
+        operands: The host's scalars and integers, the row's place in its leaf, the stage's inputs,
+            and then the destinations that are not among those.
+        bindings: One for each operand.
+        inputs: How many of the operands it reads.
+        destinations: For each result, the number of the operand that takes it.
+        axes: The leaf's axis that each open size stands for, if one does.
+        split: The open size along which a leaf can be cut into chunks, if there is one.
+        key: Equal for kernels that compute the same, in any optimizer and any process.
+    """
+
+    def __init__(self, program: Program, stage: Stage, layout: Layout, mode: Mode) -> None:
+        self._layout, self._opaque = layout, program.opaque
+        # Noise is counted in the leaf's own order, so it needs the axes if memory has another.
+        self._flat = program.flat and not (program.draws and layout.order)
+        self._known: Sizes = {}
+        self.axes: dict[str, int] = {}
+        self.name = f"a stage that {'writes' if stage.writes else 'reads'}"
+        self.text = stage.module.code.strip()
+        self.operands = [
+            Operand((max(len(program.scalars), 1),), program.target.dtype),
+            Operand((len(program.integers) + 1,), torch.int64),
+            Operand((), torch.int32, per_row=True),
+        ]
+        self.bindings = [Binding(source, Spec()) for source in (SCALARS, INTEGERS, PLACE)]
+        for node in stage.inputs:
+            role, key = source_of(node)
+            key = node if role == "kept" else program.stored_name[key] if role == "state" else key
+            self._add(program, (role, key), spec_of(node))
+        self.inputs = len(self.operands)
+        self.destinations = [
+            self._add(program, source, spec) for source, spec in _results(program, stage, mode)
+        ]
+        self.split = self._split(stage)
+        long = sum(any(isinstance(n, str) for n in operand.dims) for operand in self.operands)
+        self._chunk = _CHUNK
+        if any(operand.drawn for operand in self.operands):
+            self._chunk = min(_CHUNK, 1 << (_CACHED // max(long, 1)).bit_length() - 1)
+
+        def order(operand: Operand) -> tuple[int, ...] | None:
+            return None if self._flat else operand.order
+
+        inputs = [
+            _Input(0 if self._lead(binding.spec) else None, order(operand), operand.dtype)
+            for operand, binding in zip(
+                self.operands[3 : self.inputs], self.bindings[3:], strict=False
+            )
+        ]
+        inputs = [
+            given._replace(dtype=spec_of(node).dtype if node.target is marks.global_sum else None)
+            for given, node in zip(inputs, stage.inputs, strict=True)
+        ]
+        outputs = [
+            _output(
+                node, layout.workers is not None, order(self.operands[at]), self.operands[at].dtype
+            )
+            for node, at in zip(stage.outputs, self.destinations, strict=True)
+        ]
+        self.compute = _function(stage.module, inputs, outputs, program.opaque)
+        self.key = repr((stage.signature, self.operands, self.destinations, inputs, outputs))
+
+    def _lead(self, spec: Spec) -> Shape:
+        return (self._layout.workers,) if spec.per_worker and self._layout.workers else ()
+
+    def _add(self, program: Program, source: Source, spec: Spec) -> int:
+        """Give the number of a source's operand, which is added if it is new."""
+        for at, binding in enumerate(self.bindings):
+            if binding.source == source:
+                return at
+        (role, _), layout, lead = source, self._layout, self._lead(spec)
+        dtype = _dtype(program, source, spec, layout)
+        dims: list[int | str] = []
+        if self._opaque:
+            for size in spec.shape:
+                name = next(
+                    (k for k, n in self._known.items() if n == size), f"s{len(self._known)}"
+                )
+                dims.append(1 if size == 1 else name)
+                self._known |= {} if size == 1 else {name: size}
+        elif not self._flat:
+            self.axes |= {f"axis{axis}": axis for axis in spec.axes or () if axis is not None}
+            dims = [1 if axis is None else f"axis{axis}" for axis in spec.axes or ()]
+        order = layout.order if spec.full and role != "noise" else None
+        if self._flat:
+            dims = [LENGTH] * spec.full
+        elif order:
+            dims = [dims[axis] for axis in order]
+        order = order and (*range(len(lead)), *(len(lead) + axis for axis in order))
+        drawn = role == "noise" and layout.consecutive and (spec.full or not program.is_sharded)
+        self.operands.append(
+            Operand((*lead, *dims), dtype, order, math.prod(lead), role == "part", drawn)
+        )
+        self.bindings.append(Binding(source, spec))
+        return len(self.operands) - 1
+
+    def _split(self, stage: Stage) -> str | None:
+        name = LENGTH if self._flat else "axis0"
+        if not self._flat and (self._opaque or not stage.splits):
+            return None
+        if any(name in operand.dims[1:] for operand in self.operands):
+            return None
+        # Every chunk stores a result that does not run along the split, so none may read it.
+        for at in self.destinations:
+            if name not in self.operands[at].dims and at < self.inputs:
+                return None
+        return name if any(name in operand.dims for operand in self.operands) else None
+
+    def sizes(self, shape: Shape) -> Sizes:
+        """The open sizes for a leaf of which this process holds this shape."""
+        if self._flat:
+            return {LENGTH: math.prod(shape)}
+        return self._known if self._opaque else {name: shape[a] for name, a in self.axes.items()}
+
+    def chunks(self, sizes: Sizes) -> list[tuple[int, int]]:
+        """The start and length of each chunk of a leaf. They never depend on the threads."""
+        if self.split is None or 0 in sizes.values():
+            return [(0, 0)]
+        length = sizes[self.split]
+        step = max(self._chunk * length // math.prod(sizes.values()), 2)
+        starts = list(range(0, max(length - 1, 1), step))  # a size of 1 would need its own code
+        return [
+            (start, end - start) for start, end in zip(starts, [*starts[1:], length], strict=True)
+        ]
+
+
+def _results(program: Program, stage: Stage, mode: Mode) -> list[Binding]:
+    """Where each of a stage's outputs goes."""
+    if not stage.writes:
+        return [
+            Binding(("part" if node.target is marks.global_sum else "kept", node), spec_of(node))
+            for node in stage.outputs
+        ]
+    role = "state" if mode in (Mode.IN_PLACE, Mode.REUSE_STATE) else "new"
+    state = [Binding((role, name), program.slots[name].spec) for name in program.tensor_writes]
+    update = ("param" if mode == Mode.IN_PLACE else "new", None)
+    return [*state, Binding(update, program.graph.leaf_spec)]
+
+
+def _dtype(program: Program, source: Source, spec: Spec, layout: Layout) -> torch.dtype:
+    role, key = source
+    if role in ("total", "part"):
+        return torch.float64
+    if role == "param" or source == ("new", None):
+        return program.target.param_dtype
+    if role in ("state", "new"):
+        return program.target.storage_dtype(spec)
+    return dict(layout.dtypes).get(source, spec.dtype)
+
+
+class _Input(NamedTuple):
+    worker_dim: int | None
+    order: tuple[int, ...] | None
+    dtype: torch.dtype | None
 
 
 class _Output(NamedTuple):
-    mark: Any
     worker_dim: int | None
+    order: tuple[int, ...] | None
     dtype: torch.dtype
+    averaged: bool
     stochastic: bool
 
 
-class _Plan(NamedTuple):
-    leaf_dims: tuple[int | None, ...] | None
-    worker_dims: tuple[int | None, ...]
-    outputs: tuple[_Output, ...]
-    destinations: tuple[int, ...]
-
-
-def _output(node: Node, workers: bool) -> _Output:
+def _output(
+    node: Node, workers: bool, order: tuple[int, ...] | None, dtype: torch.dtype
+) -> _Output:
     is_mark = node.target in (*marks.EXCHANGES, marks.store)
-    per_worker = spec_of(node.all_input_nodes[0] if is_mark else node).per_worker
+    per_worker = workers and spec_of(node.all_input_nodes[0] if is_mark else node).per_worker
+    averaged = per_worker and node.target is marks.worker_mean
     return _Output(
-        node.target if is_mark else None,
-        0 if workers and per_worker else None,
-        spec_of(node).dtype,
-        bool(node.kwargs.get("stochastic")),
+        0 if per_worker else None, order, dtype, averaged, bool(node.kwargs.get("stochastic"))
     )
 
 
-def _body(module: Callable[..., Any], plan: _Plan, *operands: Tensor) -> Sequence[Tensor]:
-    function = module
-    if plan.leaf_dims is not None:
-        function = torch.vmap(function, (None, *plan.leaf_dims))
-    has_workers = 0 in plan.worker_dims
-    if has_workers:
-        out_dims: Any = tuple(output.worker_dim for output in plan.outputs)
-        function = torch.vmap(function, (None, *plan.worker_dims), out_dims)
+def _function(
+    module: Callable[..., Any], inputs: list[_Input], outputs: list[_Output], opaque: bool
+) -> Callable[..., Sequence[Tensor]]:
+    """From a kernel's operands to the values for its destinations."""
+    function, in_dims = module, [given.worker_dim for given in inputs]
+    if 0 in in_dims:
+        out_dims: Any = tuple(output.worker_dim for output in outputs)
+        function = torch.vmap(module, (None, None, *in_dims), out_dims)
+    undo = [g.order and sorted(range(len(g.order)), key=g.order.__getitem__) for g in inputs]
 
-    results = []
-    values = function(*operands[: 1 + len(plan.worker_dims)])
-    for at, (value, output) in enumerate(zip(values, plan.outputs, strict=True)):
-        if output.mark is marks.global_sum and plan.leaf_dims is not None:
-            value = value.sum(-1)
-        elif output.mark is marks.worker_mean and has_workers:
-            value = value.mean(0)
-        if output.stochastic:
-            rounded = round_stochastically(value.detach(), random_bits(value, operands[-1], at))
-            value = rounded + (value - value.detach()) if value.requires_grad else rounded
-        else:  # a result must not be a view of an operand that is about to be overwritten
-            value = value & value if value.dtype == torch.bool else value * 1
-        results.append(value.to(output.dtype))
-    if not plan.destinations:
+    def compute(scalars: Tensor, integers: Tensor, place: Tensor, *rest: Tensor) -> list[Tensor]:
+        args, results = [], []
+        for given, back, value in zip(inputs, undo, rest, strict=False):
+            if back:  # a rule that reshapes its leaf may take it to be contiguous
+                value = value.permute(back).contiguous() if opaque else value.permute(back)
+            args.append(value if given.dtype is None else value.to(given.dtype))
+        values = function(scalars, integers, *args)
+        for at, (value, output) in enumerate(zip(values, outputs, strict=True)):
+            value = value.mean(0) if output.averaged else value
+            value = value.permute(output.order) if output.order else value
+            if output.stochastic:
+                bits = random_bits(value, place, integers[-1], at)
+                rounded = round_stochastically(value.detach(), bits)
+                value = rounded + (value - value.detach()) if value.requires_grad else rounded
+            else:  # a result must not be a view of an operand that is about to be overwritten
+                value = value & value if value.dtype == torch.bool else value * 1
+            results.append(value.to(output.dtype))
         return results
-    for value, destination in zip(results, plan.destinations, strict=True):
-        operands[destination].copy_(value)
-    return []
+
+    return compute

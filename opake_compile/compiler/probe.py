@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 
 from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
 from opake_compile.graph.spec import Target
@@ -10,6 +10,7 @@ from opake_compile.tracing.recipe import Hypers, Recipe
 from opake_compile.tracing.tracer import trace
 
 _SHAPES = ((6, 4), (6,), (), (6, 4, 3), (6, 4, 3, 3))
+_OFF = (None, False, math.inf)
 _NEEDS = {
     "noise_bias_correction": "state.second_moment",
     "update_rms_clip": "oc.direction",
@@ -17,9 +18,7 @@ _NEEDS = {
 }
 
 
-def check_arguments(
-    recipe: Recipe, groups: Sequence[Hypers], honoured: set[str] | None = None
-) -> None:
+def check_arguments(recipe: Recipe, hypers: Hypers, honoured: set[str] | None = None) -> None:
     """Raise `ConfigurationError` for a value out of range, or an option with nothing to act on.
 
     Args:
@@ -27,22 +26,21 @@ def check_arguments(
             rule that fails on every made-up shape gets the benefit of the doubt.
     """
     target = Target(workers=recipe.options.worker_count)
-    for hypers in groups:
-        wanted = {"key"} if recipe.options.key is not None else set()
-        for key, address in recipe.addresses.items():
-            value = hypers.values[key]
-            if address[-1] in _NEEDS and value is not None and value is not False:
-                wanted.add(address[-1])
-        found = honoured
-        for shape in _SHAPES:
-            if found is not None and wanted <= found:
-                break
-            try:
-                found = trace(recipe, hypers, shape, target).honoured | (found or set())
-            except (RuleError, UnfitLeaf):
-                continue
-        if found is not None and wanted - found:
-            option = min(wanted - found)
-            raise ConfigurationError(
-                f"{recipe.name} cannot honour {option}: the rule never calls {_NEEDS[option]}."
-            )
+    wanted = {"key"} if recipe.options.key is not None else set()
+    for key, address in recipe.addresses.items():
+        value = hypers.values[key]
+        if address[-1] in _NEEDS and not any(value is off for off in _OFF):
+            wanted.add(address[-1])
+    found = honoured
+    for shape in _SHAPES:
+        if found is not None and wanted <= found:
+            break
+        try:
+            found = trace(recipe, hypers, shape, target).honoured | (found or set())
+        except (RuleError, UnfitLeaf):
+            continue
+    if found is not None and wanted - found:
+        option = min(wanted - found)
+        raise ConfigurationError(
+            f"{recipe.name} cannot honour {option}: the rule never calls {_NEEDS[option]}."
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.fx import Node
@@ -14,8 +15,8 @@ from opake_compile.compiler.stages import cut, source_of
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import host, marks, ops
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.host import HostFunction, Number, Source
-from opake_compile.graph.spec import Shape, ShapeUse, Target, spec_of
+from opake_compile.graph.host import HostFunction, Number, Numbers, Source
+from opake_compile.graph.spec import Shape, ShapeUse, Target, is_window, spec_of
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
 from opake_compile.tracing.recipe import Hypers, Recipe
@@ -24,6 +25,7 @@ from opake_compile.tracing.tracer import blaming_the_user, trace
 Observer = Callable[[str, RuleGraph], None]
 
 _MOST_VARIANTS = 8
+_FROM_THE_HOST = (marks.integer, marks.scalar)
 
 
 def build_graph(
@@ -55,9 +57,10 @@ class Program:
 
     Attributes:
         slots: The state, by the name under which it is stored.
-        numbers: Gives the table of scalars, and then the new values of `host_writes`.
+        numbers: Gives the `scalars` and the `integers` that the kernels read, and then the new
+            values of `host_writes`.
         results: What the last stage gives: the state in `tensor_writes`, and then the update.
-        flat: The rule is elementwise, so leaves can be laid end to end.
+        flat: The rule is elementwise, so a leaf is just a run of elements.
         opaque: The rule does something that does not line up with the leaf's axes.
     """
 
@@ -75,21 +78,32 @@ class Program:
         self.slots = {self.stored_name[name]: slot for name, slot in graph.slots.items()}
         writes = {self.stored_name[name]: node for name, node in graph.writes.items()}
         self.host_state = [name for name, slot in self.slots.items() if slot.spec.host]
+        self.host_sources = [
+            (self.stored_name[name], ("state", name))
+            for name, slot in graph.slots.items()
+            if slot.spec.host
+        ]
         self.host_writes = [name for name in writes if name in self.host_state]
         self.tensor_writes = [name for name in writes if name not in self.host_state]
 
-        scalars = [value.operand.node for value in graph.find(marks.scalar)]
-        self.table_size = len(scalars)
-        self.numbers = HostFunction([*scalars, *(writes[name] for name in self.host_writes)])
-        self._guards = HostFunction(list(graph.guards))
+        self.rings = [[self.stored_name[name] for name in ring] for ring in graph.rings]
+
+        entries = sorted(graph.find(marks.scalar), key=lambda value: value.detail("index"))
+        self.scalars = [entry.operand.node for entry in entries if entry.dtype != torch.int64]
+        self.integers = [entry.operand.node for entry in entries if entry.dtype == torch.int64]
+        self.numbers = HostFunction(
+            [*self.scalars, *self.integers, *(writes[name] for name in self.host_writes)]
+        )
+        self.guards = HostFunction(list(graph.guards))
         self._expected = list(graph.guards.values())
 
         self.results = [*(writes[name] for name in self.tensor_writes), graph.update]
         self.stages = cut(graph, self.results)
         self.sources = {source_of(node) for stage in self.stages for node in stage.inputs}
-        self.draws = any(role == "noise" for role, _ in self.sources)
+        self.draws = [key for role, key in self.sources if role == "noise"]
+        self.is_sharded = bool(target.sharded_axes) and not graph.needs_whole_leaf
         self.reads_sizes = any(
-            role == "size" for role, _ in self.numbers.sources | self._guards.sources
+            role == "size" for role, _ in self.numbers.sources | self.guards.sources
         )
         live = [node for node in graph.live() if not spec_of(node).host]
         self.opaque = any(node.meta.get("opaque") or spec_of(node).axes is None for node in live)
@@ -102,7 +116,14 @@ class Program:
     def holds(self, hypers: Hypers, shape: Shape) -> bool:
         """Whether the rule would take the same branches with these numbers."""
         inputs = hypers.readable | size_inputs(shape) if self.reads_sizes else hypers.readable
-        return self._guards(inputs) == self._expected
+        return self.agrees(inputs)
+
+    def agrees(self, inputs: Mapping[Source, Numbers]) -> bool:
+        """The same, for the numbers of any number of leaves."""
+        found = self.guards(inputs)
+        if all(type(value) is np.float64 for value in found):
+            return found == self._expected
+        return all(np.all(a == b) for a, b in zip(found, self._expected, strict=True))
 
     def initial(self, name: str, hypers: Hypers, shape: Shape, param: Callable[[], Any]) -> Any:
         """A state's value before the first step: a number, or a tensor made from `param()`."""
@@ -128,9 +149,12 @@ def _evaluate(
 ) -> Any:
     """Run the part of a graph that makes an initial value. Any other tensor lends only a shape."""
     values: dict[Node, Any] = {}
-    for node in ancestors([result], stop=lambda node: spec_of(node).host):
+    for node in ancestors([result], stop=lambda n: spec_of(n).host or n.target in _FROM_THE_HOST):
         role, key = source_of(node)
-        if spec_of(node).host:
+        if node.target in _FROM_THE_HOST:
+            number = HostFunction(node.all_input_nodes)(numbers)[0]
+            values[node] = host.as_tensor(number, spec_of(node).dtype, param.device)
+        elif spec_of(node).host:
             dtype = torch.bool if spec_of(node).dtype == torch.bool else param.dtype
             values[node] = host.as_tensor(HostFunction([node])(numbers)[0], dtype, param.device)
         elif role == "constant":
@@ -146,8 +170,9 @@ def _evaluate(
     return values[result]
 
 
-def _shape_class(shape: Shape, fit: ShapeUse) -> Any:
-    return (None, tuple(min(size, 2) for size in shape), shape)[fit]
+def _shape_class(shape: Shape, use: ShapeUse) -> Any:
+    kinds = tuple((min(size, 2), is_window(axis, size)) for axis, size in enumerate(shape))
+    return (None, kinds, shape)[use]
 
 
 class Compiler:
@@ -166,14 +191,14 @@ class Compiler:
                 f"A hyper-parameter of {self.recipe.name} must be a number, a sequence of "
                 f"numbers or a hashable setting; got an {error}."
             ) from None
-        for fit in ShapeUse:
-            for program in self._programs.get((variant, fit, _shape_class(shape, fit)), ()):
+        for use in ShapeUse:
+            for program in self._programs.get((variant, use, _shape_class(shape, use)), ()):
                 if program.holds(hypers, shape):
                     return program
         program = Program(self.recipe, hypers, shape, target)
-        fit = program.graph.shape_use
+        use = program.graph.shape_use
         if not program.flat:  # its kernels have a loop for each axis of the leaf
-            fit = max(fit, ShapeUse.RANK)
-        known = self._programs.setdefault((variant, fit, _shape_class(shape, fit)), [])
+            use = max(use, ShapeUse.RANK)
+        known = self._programs.setdefault((variant, use, _shape_class(shape, use)), [])
         known[:] = [program, *known[: _MOST_VARIANTS - 1]]
         return program

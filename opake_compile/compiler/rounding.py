@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import hashlib
+
 import torch
 from torch import Tensor
 
 _GOLDEN, _PER_STORE = -0x61C88647, 0x4F1BBCDD
 
 
-def random_bits(like: Tensor, seed: Tensor, store: int) -> Tensor:
-    """16 bits for each element, from its position, the step's seed and the number of the store.
+def rounding_seed(step: int) -> int:
+    """The same on every replica and after a resume, and unrelated to any noise."""
+    digest = hashlib.blake2s(b"rounding %d" % step, digest_size=4).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def first_place(leaf: int) -> int:
+    """Where the count of a leaf's elements starts, so that leaves do not round alike."""
+    return leaf * 0x632BE5AB
+
+
+def random_bits(like: Tensor, place: Tensor, seed: Tensor, store: int) -> Tensor:
+    """16 bits for each element, from its place in its leaf, the step's seed and the store's number.
 
     A uniform seed makes each element's bits uniform and independent of its other steps', which is
-    all that an unbiased store needs. Within a step, they spread evenly over the positions.
+    all that an unbiased store needs. Within a step, they spread evenly over the places.
     """
-    position = torch.arange(like.numel(), device=like.device).to(torch.int32).view(like.shape)
-    return ((position * _GOLDEN + seed * ((1 + 2 * store * _PER_STORE) % 2**31)) >> 16) & 0xFFFF
+    within = torch.arange(like.numel(), device=like.device).to(torch.int32).view(like.shape)
+    shift = place * _GOLDEN + seed.to(torch.int32) * ((1 + 2 * store * _PER_STORE) % 2**31)
+    return ((within * _GOLDEN + shift) >> 16) & 0xFFFF
 
 
 def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:

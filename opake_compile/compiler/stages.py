@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.fx.node import map_arg
 
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.spec import spec_of
+from opake_compile.graph.spec import is_window, spec_of
 from opake_compile.graph.walk import ancestors, copy_into
+
+_PROCESS = uuid.uuid4()
 
 
 @dataclass(eq=False)
@@ -25,8 +28,9 @@ class Stage:
         inputs: Nodes of the whole graph: its inputs, and results of earlier stages.
         outputs: Nodes of the whole graph. For an exchange, the stage gives this leaf's part of
             it; for a store, the value before rounding.
-        module: Takes the table of scalars and the inputs, and returns the outputs.
+        module: Takes the host's scalars, its integers and the inputs, and returns the outputs.
         signature: Equal for stages that compute the same, whichever rule they came from.
+        splits: Slices of a leaf along its first axis can each be run on their own.
     """
 
     inputs: list[Node]
@@ -34,6 +38,7 @@ class Stage:
     module: torch.fx.GraphModule
     writes: bool
     signature: str
+    splits: bool
 
 
 def source_of(node: Node) -> tuple[str, Any]:
@@ -60,6 +65,14 @@ def is_cheap(node: Node) -> bool:
     return [n for n in before if n != 1] == [n for n in after if n != 1]
 
 
+def _is_nearly_a_leaf(graph: RuleGraph, node: Node) -> bool:
+    """Whether a value lacks only short axes of its leaf, so that to keep it would take much."""
+    axes = spec_of(node).axes
+    if axes is None or node.meta.get("opaque") or len(graph.shape) < 3:
+        return False
+    return all(a in axes or size == 1 or is_window(a, size) for a, size in enumerate(graph.shape))
+
+
 def _is_scalar(node: Node) -> bool:
     return node.target is marks.scalar
 
@@ -67,8 +80,8 @@ def _is_scalar(node: Node) -> bool:
 def cut(graph: RuleGraph, results: list[Node]) -> list[Stage]:
     """The stages that compute the results, which are stores.
 
-    A node's level is the number of exchanges before it. Reductions, matmuls and values that are
-    smaller than the leaf are computed at their level and kept. The rest is recomputed by each
+    A node's level is the number of exchanges before it. Matmuls, and values that are much smaller
+    than the leaf, are computed at their level and kept. The rest is recomputed by each
     stage that needs it, so nothing the size of the model is stored on the way. The writes get a
     stage with nothing to keep, because Inductor makes temporaries when writes meet reductions.
     """
@@ -83,11 +96,12 @@ def cut(graph: RuleGraph, results: list[Node]) -> list[Stage]:
         if is_per_leaf(node) and (node.op == "placeholder" or not from_leaf.isdisjoint(args)):
             from_leaf.add(node)
 
-    heavy = {n for n in nodes if n.target not in marks.EXCHANGES and not is_cheap(n)}
+    large = {node for node in nodes if _is_nearly_a_leaf(graph, node)}
+    heavy = {n for n in nodes if n.target not in marks.EXCHANGES and not is_cheap(n)} - large
     last = max([*level.values(), *(level[node] + 1 for node in heavy)])
     small = {
         node
-        for node in from_leaf
+        for node in from_leaf - large
         if math.prod(spec_of(node).shape) < math.prod(graph.shape)
         and node.target not in (marks.store, marks.extent)
     }
@@ -117,11 +131,32 @@ def cut(graph: RuleGraph, results: list[Node]) -> list[Stage]:
     return stages[::-1]
 
 
+def _keeps_first_axis(node: Node) -> bool:
+    """Whether a node gives for a slice of the leaf what it gives for the whole, or a part of it."""
+    if node.target is marks.extent or node.kwargs.get("stochastic") and not spec_of(node).full:
+        return False
+    has_it = any(0 in (spec_of(arg).axes or ()) for arg in node.all_input_nodes)
+    if node.target is marks.global_sum:
+        return has_it
+    return not has_it or 0 in (spec_of(node).axes or ())
+
+
+def _spelling(target: Any) -> str:
+    """A function's name, which is the same in every process unless its code could differ."""
+    if isinstance(target, str):
+        return target
+    module = str(getattr(target, "__module__", None) or "torch")
+    name = f"{module}.{getattr(target, '__qualname__', '')}.{ops.op_name(target)}"
+    is_known = module.partition(".")[0] in ("torch", "_operator", "opake_compile")
+    return name if is_known else f"{name} {id(target)} {_PROCESS}"
+
+
 def _stage(inputs: list[Node], scalars: list[Node], outputs: list[Node], writes: bool) -> Stage:
     graph = torch.fx.Graph()
-    table = graph.placeholder("table")
+    floats, integers = graph.placeholder("scalars"), graph.placeholder("integers")
     copies = {node: graph.placeholder(f"input{at}") for at, node in enumerate(inputs)}
     for node in scalars:
+        table = integers if spec_of(node).dtype == torch.int64 else floats
         copies[node] = graph.call_function(operator.getitem, (table, node.kwargs["index"]))
         if spec_of(node).dtype == torch.bool:
             copies[node] = graph.call_function(operator.ne, (copies[node], 0))
@@ -129,9 +164,10 @@ def _stage(inputs: list[Node], scalars: list[Node], outputs: list[Node], writes:
     copy_into(graph, results, copies)
     graph.output(tuple(copies[node] for node in results))
 
+    splits = all(map(_keeps_first_axis, (copies.keys() - {*inputs, *scalars}) | {*outputs}))
     place = {node: f"%{at}" for at, node in enumerate(graph.nodes)}
     calls = [
-        (node.target, map_arg((node.args, dict(node.kwargs)), place.__getitem__))
+        (_spelling(node.target), map_arg((node.args, dict(node.kwargs)), place.__getitem__))
         for node in graph.nodes
     ]
-    return Stage(inputs, outputs, torch.fx.GraphModule({}, graph), writes, repr(calls))
+    return Stage(inputs, outputs, torch.fx.GraphModule({}, graph), writes, repr(calls), splits)

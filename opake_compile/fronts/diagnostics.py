@@ -7,21 +7,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from opake_compile.compiler.program import Program
-from opake_compile.graph.host import Number, Source
+from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import is_dtensor
-from opake_compile.tracing.recipe import Hypers, Recipe
+from opake_compile.tracing.recipe import Recipe
 
 
 class LastStep(NamedTuple):
     """What a step leaves behind. Nothing in it is read until someone asks."""
 
-    totals: dict[str, Tensor]
-    counts: dict[Source, Number]
-    hypers: list[Hypers]
+    schedule: Schedule
+    hypers: Hyperparameters
 
 
 def _sum(tensor: Any) -> float:
@@ -35,7 +34,7 @@ def _noise(program: Program, state: Mapping[str, Any]) -> list[float]:
     Each moment weighs as much as the leaf, also where it is a factor of it.
     """
     tracked = [
-        (state[slot.variance_of], state[name], slot.spec.host)
+        (state[program.stored_name[slot.variance_of]], state[name], slot.spec.host)
         for name, slot in program.slots.items()
         if slot.variance_of is not None and name in state and not slot.spec.per_worker
         if not program.graph.slots[slot.variance_of].spec.per_worker
@@ -57,16 +56,14 @@ def _shares(phi: float, v: float, floored: float, count: float) -> dict[str, flo
     }
 
 
-def _rms(programs: Sequence[Program], last: LastStep | None) -> float | None:
-    if last is None:
-        return None
-    for name in dict.fromkeys(name for program in programs for name in program.sums):
-        total = last.totals.get(name)
-        # A total with one value a worker was taken before the noise.
-        if name.endswith("direction 1") and total is not None:
-            if not any(program.sums_per_worker & {name} for program in programs):
-                count = last.totals.get(f"{name} count", last.counts["elements", name])
-                return math.sqrt(float(total) / float(count))
+def _rms(last: LastStep | None) -> float | None:
+    for program in last.schedule.programs if last else ():
+        for name, (role, key) in program.graph.clipped:
+            # A total with one value a worker was taken before the noise.
+            if last is not None and name not in program.sums_per_worker:
+                totals, counts = last.schedule.totals, last.schedule.counts
+                count = totals[key].value if role == "total" else counts.get((role, key))
+                return math.sqrt(totals[name].value / count) if count else None
     return None
 
 
@@ -77,7 +74,7 @@ def diagnose(
     last: LastStep | None,
 ) -> dict[str, Any]:
     """The figures of `CompiledOptimizer.diagnostics`."""
-    rms = _rms(list(dict.fromkeys(program for _, _, program in leaves)), last)
+    rms = _rms(last)
     keys = [key for key, at in recipe.addresses.items() if at[-1] == "update_rms_clip"]
     per_leaf: dict[str, Any] = {}
     overall = [0.0] * 4

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from opake_compile.compiler.program import Program
 from opake_compile.fronts.trees import Tree
-from opake_compile.runtime.memory import Memory
-from opake_compile.runtime.plan import Plan
-from opake_compile.runtime.step import GRAD, PARAM, Inputs
+from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.schedule import Schedule
 
 
 def bases_of(programs: Iterable[Program]) -> dict[str, tuple[Any, str | None]]:
@@ -18,26 +17,21 @@ def bases_of(programs: Iterable[Program]) -> dict[str, tuple[Any, str | None]]:
 
 
 def run_bases(
-    plan: Plan,
-    inputs: Inputs,
-    memory: Memory,
-    inner: dict[str, Any],
-    tree: Tree,
-    params: Sequence[Any] | None,
-    workers: int | None,
+    schedule: Schedule, inputs: Inputs, inner: dict[str, Any], tree: Tree, workers: int | None
 ) -> dict[str, Any]:
     """Add each base's updates to the inputs, and give the bases' new states."""
-    inner = dict(inner)
-    for name, (base, slot) in bases_of(plan.programs).items():
+    inner, params = dict(inner), inputs.tensors.get(PARAM)
+    for name, (base, slot) in bases_of(schedule.programs).items():
         own = params
         if slot is not None and params is not None:
-            pairs = zip(params, memory.column(slot), strict=True)
-            own = [p if state is None else state.to(p.dtype) for p, state in pairs]
-        own_tree = tree.unflatten(own) if own and PARAM in inputs.tensors else None
+            pairs = zip(params, inputs.state.column(slot), strict=True)
+            own = [p if state is None or p is None else state.to(p.dtype) for p, state in pairs]
+        own_tree = tree.unflatten(own) if own else None
         if name not in inner:
             inner[name] = base.init(own_tree)
         grads = tree.unflatten(inputs.tensors[GRAD])
         updates, inner[name] = base.update(grads, inner[name], params=own_tree, inplace=False)
         flat = tree.flatten(updates, f"updates of {name!r}")
-        inputs.tensors["foreign", name] = plan.leaves.checked("base's update", flat, workers)
+        source = ("foreign", name)
+        inputs.tensors[source] = schedule.leaves.checked(source, "base's update", flat, workers)
     return inner

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchopt.base import GradientTransformation
 
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts import foreign, gradients
-from opake_compile.fronts.state import State, memory_of, state_of, tree_of
+from opake_compile.fronts.preparation import Request, prepare
+from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves, trainable
-from opake_compile.runtime.memory import Memory
-from opake_compile.runtime.step import GRAD, PARAM, SQUARES, Inputs
 from opake_compile.tracing.recipe import Recipe
 
 _MOST_MODELS = 8
@@ -70,10 +67,10 @@ class _Functional:
         shapes = {n: tuple(p.shape) for n, p in zip(tree.names, flat, strict=True) if p is not None}
         leaves = self._leaves(tree, shapes, flat, "parameter", 0)
         hypers = self.engine.resolve([self.recipe.defaults], 0)
-        memory = self.engine.initial(leaves, flat, hypers)
+        columns = self.engine.initial(leaves, flat, hypers)
         bases = foreign.bases_of(p for _, _, p in self.engine.leaf_programs(leaves, hypers))
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
-        return state_of(self.recipe.name, 0, False, tree, memory, shapes, inner)
+        return state_of(self.recipe.name, 0, False, tree, columns, shapes, inner)
 
     @_torch.outside_torch_compile
     def update(
@@ -98,7 +95,7 @@ class _Functional:
             found = f"that of {state.rule}" if isinstance(state, State) else type(state).__name__
             raise InputTypeError(f"state must come from {self.recipe.name}'s init; got {found}.")
         streams = gradients.unwrap(updates, noise_stddev, noisy_squared_grads)
-        tree, memory, workers = tree_of(state), memory_of(state), self.recipe.options.workers
+        tree, workers = tree_of(state), self.recipe.options.workers
         grads, flat = tree.flatten(streams.grads, "gradients"), None
         if self.recipe.options.process_group is not None:
             wanted = (at for at, name in enumerate(tree.names) if name in state.shapes)
@@ -110,26 +107,18 @@ class _Functional:
             if len(state.shapes) < len(flat):
                 flat = trainable(tree.names, flat)
             leaves = self._leaves(tree, state.shapes, flat, "parameter", 0)
-        tensors = {GRAD: leaves.checked("gradient", grads, workers)}
-        if flat is not None:
-            tensors[PARAM] = flat
-        if streams.squares is not None:
-            squares = tree.flatten(streams.squares, "squared gradients")
-            tensors[SQUARES] = leaves.checked_beside(grads, squares, workers)
-        sigmas = gradients.sigmas(streams.sigma, tree.paths, grads)
-        hypers = self.engine.resolve([self.recipe.defaults], state.step)
-        inputs = Inputs(tensors, sigmas, hypers, state.paired)
-
-        mode = Mode.REUSE_STATE if inplace else Mode.PURE
-        mode = Mode.DIFFERENTIABLE if _is_differentiated(inputs, memory) else mode
-        plan = self.engine.plan(leaves, inputs, mode)
-        if state.step == 0:
-            gradients.warn_about_sigma(plan, streams)
-        with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
-            inner = foreign.run_bases(plan, inputs, memory, state.inner, tree, flat, workers)
-        results, _ = self.engine.step(plan, inputs, memory)
-        paired = state.paired or SQUARES in tensors
-        new = state_of(state.rule, state.step + 1, paired, tree, memory, state.shapes, inner)
+        squares = streams.squares
+        squares = None if squares is None else tree.flatten(squares, "squared gradients")
+        given, columns = gradients.Streams(grads, squares, streams.sigma), columns_of(state)
+        earlier = (state.step, state.paired, state.inner, tree)
+        request = Request(
+            leaves, given, tree.paths, flat, [self.recipe.defaults], columns, *earlier
+        )
+        step = prepare(self.engine, request, Mode.REUSE_STATE if inplace else Mode.PURE)
+        results = self.engine.step(step.schedule, step.inputs)
+        new = state_of(
+            state.rule, state.step + 1, step.paired, tree, columns, state.shapes, step.inner
+        )
         return tree.unflatten(results), new
 
     def _leaves(self, tree: Tree, shapes: Any, tensors: list[Any], what: str, lead: int) -> Leaves:
@@ -147,20 +136,3 @@ class _Functional:
                 )
         self._models = [(shapes, leaves), *self._models[: _MOST_MODELS - 1]]
         return leaves
-
-
-def _is_differentiated(inputs: Inputs, memory: Memory) -> bool:
-    """Parameters do not count: every `nn.Parameter` requires grad, and few want it followed."""
-    if _torch.in_function_transform():
-        return True
-    values = itertools.chain(
-        inputs.tensors[GRAD],
-        inputs.tensors.get(SQUARES, ()),
-        inputs.sigmas,
-        inputs.hypers[0].numbers.values(),
-        *(column for name, column in memory.columns.items() if name != "step"),
-    )
-    return torch.is_grad_enabled() and any(
-        type(value) is not float and isinstance(value, Tensor) and value.requires_grad
-        for value in values
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import warnings
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.trees import Path
 from opake_compile.graph.host import Number
-from opake_compile.runtime.plan import Plan
+from opake_compile.tracing.recipe import primitive
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def _unwrap(stream: Any, what: str) -> tuple[Any, Any, bool]:
 
 def unwrap(grads: Any, noise_stddev: Any, noisy_squared_grads: Any) -> Streams:
     """Sort out the arguments of `update` and `step`."""
+    if grads is None and noisy_squared_grads is None:
+        return Streams(None, None, noise_stddev)
     is_pair = hasattr(grads, "noisy_grads") and hasattr(grads, "noisy_squared_grads")
     if is_pair:
         if noisy_squared_grads is not None:
@@ -80,6 +84,9 @@ def unwrap(grads: Any, noise_stddev: Any, noisy_squared_grads: Any) -> Streams:
 
 
 def _checked(sigma: Any, label: str) -> Number:
+    if type(sigma) is float and 0 <= sigma < math.inf:
+        return sigma
+    sigma = primitive(sigma)
     if isinstance(sigma, Tensor) and sigma.numel() == 1:
         if not sigma.is_cpu:
             return sigma.reshape(())
@@ -94,10 +101,14 @@ def _checked(sigma: Any, label: str) -> Number:
     return float(sigma)
 
 
-def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> list[Number]:
-    """Each leaf's σ."""
+def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> Number | list[Number]:
+    """The one σ, or each leaf's."""
     if not hasattr(sigma, "for_path"):
-        return [0.0 if sigma is None else _checked(sigma, "noise_stddev")] * len(paths)
+        return 0.0 if sigma is None else _checked(sigma, "noise_stddev")
+    with contextlib.suppress(LookupError):
+        values = list(map(sigma.for_path, paths))
+        if set(map(type, values)) == {float} and min(values) >= 0 and sum(values) < math.inf:
+            return values
     result: list[Number] = []
     for path, grad in zip(paths, grads, strict=True):
         try:
@@ -118,19 +129,19 @@ def require_all(names: Sequence[str], grads: Sequence[Any], wanted: Iterable[int
             )
 
 
-def warn_about_sigma(plan: Plan, streams: Streams) -> None:
+def warn_about_sigma(programs: Sequence[Program], streams: Streams) -> None:
     """Say, at a first step, that a correction has no σ, or that σ may be taken for a request."""
-    is_used = any(("sigma", None) in program.numbers.sources for program in plan.programs)
+    is_used = any(("sigma", None) in program.numbers.sources for program in programs)
     if streams.sigma is None and is_used:
         warnings.warn(
             "noise_bias_correction is on, but the gradients came with no σ, so it is taken as 0. "
             "Pass a NoisedPytree or noise_stddev=; under Opacus, call oc.attach_opacus.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    adds_noise = any("key" in program.graph.honoured for program in plan.programs)
+    adds_noise = any("key" in program.graph.honoured for program in programs)
     if streams.sigma is not None and adds_noise and not is_used:
         warnings.warn(
             "The σ that a step is given describes noise already in the gradients, and adds none. "
             "The noise that this rule adds is set by its own arguments.",
-            stacklevel=3,
+            stacklevel=4,
         )

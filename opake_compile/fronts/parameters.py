@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -21,11 +21,35 @@ def _identity(tensor: Any) -> Any:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor], Tree | None]:
-    """What `torch.optim.Optimizer` wants, the parameters by name, and their tree if they have one.
+class Found(NamedTuple):
+    """The parameters in what `oc.compile` was given.
 
-    A tied parameter has several names.
+    Attributes:
+        params: What `torch.optim.Optimizer` wants.
+        by_name: A tied parameter has several names.
+        tree: Their tree, if they have one.
+        twins: Tensors that stand for an earlier one with the same memory: name, it, that one.
     """
+
+    params: list[Any]
+    by_name: dict[str, Tensor]
+    tree: Tree | None
+    twins: list[tuple[str, Tensor, Tensor]]
+
+
+def check_twins(twins: list[tuple[str, Tensor, Tensor]]) -> None:
+    """Refuse a `.grad` that a step would pass over."""
+    for name, twin, first in twins:
+        if twin.grad is not None and twin.grad is not first.grad and twin.is_set_to(first):
+            raise ConfigurationError(
+                f"The parameter {name!r} shares its memory with another, and has a gradient of its "
+                "own. load_state_dict(assign=True) does that to tied weights. Tie them again, so "
+                "that they are one tensor, and then make the optimizer."
+            )
+
+
+def find_parameters(model: Any) -> Found:
+    """The parameters of a module, a sequence, parameter groups or a pytree."""
     tree = None
     if isinstance(model, torch.nn.Module):
         named: Iterable[tuple[str, Any]] = model.named_parameters(remove_duplicate=False)
@@ -36,7 +60,7 @@ def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor], Tree | No
             model = list(model)
         is_sequence = isinstance(model, (list, tuple))
         if is_sequence and all(isinstance(item, dict) and "params" in item for item in model):
-            return list(model), {}, None
+            return Found(list(model), {}, None, [])
         if is_sequence and all(type(x) is tuple and x and isinstance(x[0], str) for x in model):
             named = model
         else:
@@ -48,16 +72,17 @@ def find_parameters(model: Any) -> tuple[list[Any], dict[str, Tensor], Tree | No
                 )
             named = zip(names_of(paths), leaves, strict=True)
     first: dict[Any, Tensor] = {}
-    by_name = {}
+    by_name, twins = {}, []
     for name, tensor in named:
         if isinstance(tensor, Tensor):
             by_name[name] = first.setdefault(_identity(tensor), tensor)
+            twins += [(name, tensor, by_name[name])] * (by_name[name] is not tensor)
         elif tensor is not None:
             raise InputTypeError(
                 f"The parameter {name!r} must be a tensor; got {type(tensor).__name__}. Pass a "
                 "module, parameters, parameter groups or a pytree of tensors."
             )
-    return list(first.values()), by_name, tree
+    return Found(list(first.values()), by_name, tree, twins)
 
 
 def trained(params: Sequence[Tensor]) -> list[int]:
@@ -77,13 +102,17 @@ class Matcher:
         self._place = {name: place[id(p)] for name, p in aliases.items() if id(p) in place}
         self._place.update((name, at) for at, name in enumerate(names))
         self._last: tuple[Any, list[int | None], list[Path]] = (None, [], [])
+        self._is_in_order = False
 
     def match(self, tree: Any, what: str) -> tuple[list[Any], list[Path]]:
         """For each parameter, its leaf of the tree and that leaf's path."""
         leaves, spec = optree.tree_flatten(tree, none_is_leaf=True)
         if spec != self._last[0]:
             self._last = (spec, *self._places(spec.paths(), leaves, what))
+            self._is_in_order = self._last[1] == list(range(len(self._params)))
         _, places, paths = self._last
+        if self._is_in_order:
+            return leaves, paths
         result: list[Any] = [None] * len(self._params)
         for at, leaf in zip(places, leaves, strict=True):
             if at is None or leaf is None:

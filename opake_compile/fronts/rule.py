@@ -12,7 +12,14 @@ from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.functional import Transformation
 from opake_compile.graph.source import Line, rule_error
 from opake_compile.tracing.context import ACTIVE
-from opake_compile.tracing.recipe import MARK_OPTIONS, OPTION_DEFAULTS, Options, Recipe, recipe_of
+from opake_compile.tracing.recipe import (
+    MARK_OPTIONS,
+    OPTION_DEFAULTS,
+    Options,
+    Recipe,
+    primitive,
+    recipe_of,
+)
 
 _Parameter = inspect.Parameter
 
@@ -39,11 +46,11 @@ def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
                 f"{function.__name__}: {error}. It takes {known}; a model goes to oc.compile."
             ) from None
         bound.apply_defaults()
-        arguments = dict(bound.arguments)
+        arguments = {name: primitive(value) for name, value in bound.arguments.items()}
         options = _with_those_of_bases({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)
         recipe = Recipe(function, arguments, options)
         if ACTIVE.get() is None:
-            check_arguments(recipe, [recipe.resolve(recipe.defaults, 0)])
+            check_arguments(recipe, recipe.resolve(recipe.defaults, 0))
         elif options != Options():
             raise rule_error("A base that is made inside a rule takes the outer rule's options.")
         return Transformation(recipe, functools.partial(factory, *args, **kwargs))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.fronts.trees import Tree
-from opake_compile.runtime.memory import Memory
+from opake_compile.runtime.state import StateColumns
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,13 +61,13 @@ def tree_of(state: State) -> Tree:
     return state._tree
 
 
-def memory_of(state: State) -> Memory:
+def columns_of(state: State) -> StateColumns:
     """The state as columns, which the caller may edit."""
     trees = {"step": state.steps, **state.slots}
     columns = {
         name: state._tree.flatten(tree, f"leaves of {name!r}") for name, tree in trees.items()
     }
-    return Memory(columns, dict(vars(state).get("_homes", {})))
+    return StateColumns(columns)
 
 
 def state_of(
@@ -75,15 +75,15 @@ def state_of(
     step: int,
     paired: bool,
     tree: Tree,
-    memory: Memory,
+    state: StateColumns,
     shapes: Any,
     inner: dict[str, Any],
 ) -> State:
-    """A state that remembers where its tensors lie side by side."""
-    trees = {name: tree.unflatten(column) for name, column in memory.columns.items()}
-    state = State(rule, step, paired, trees.pop("step"), trees, shapes, inner)
-    vars(state).update(_tree=tree, _homes=memory.homes)
-    return state
+    """The inverse of `columns_of`."""
+    trees = {name: tree.unflatten(column) for name, column in state.columns.items()}
+    result = State(rule, step, paired, trees.pop("step"), trees, shapes, inner)
+    vars(result).update(_tree=tree)
+    return result
 
 
 def _flatten(state: State) -> tuple[list[Any], Any]:

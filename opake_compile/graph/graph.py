@@ -12,6 +12,7 @@ import torch.fx
 from torch.fx import Node
 
 from opake_compile.graph import marks
+from opake_compile.graph.host import Source
 from opake_compile.graph.record import record
 from opake_compile.graph.source import Line, line_of, rule_error, users_frame
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
@@ -49,6 +50,12 @@ class RuleGraph:
 
     Nodes are only ever added, in any order. The program is whatever `update` and `writes` need,
     so rewiring a value's users is all that it takes to remove it.
+
+    Attributes:
+        rings: Names of states from the newest to the oldest. Only the oldest is written, and
+            after the step it becomes the newest and the others age by one, without a copy.
+        own_sums: The names of the global sums that the rule itself asked for, in order.
+        clipped: For each direction that is clipped, its sum of squares and its count of elements.
     """
 
     def __init__(self, shape: Shape, target: Target) -> None:
@@ -61,6 +68,9 @@ class RuleGraph:
         self.guards: dict[Node, float] = {}
         self.constants: list[torch.Tensor] = []
         self.foreign: dict[str, tuple[Any, str | None]] = {}
+        self.rings: list[list[str]] = []
+        self.own_sums: list[str] = []
+        self.clipped: list[tuple[str, Source]] = []
         self.honoured: set[str] = set()
         self.baked = False  # a number left the graph, so literals may vary from trace to trace
         self.needs_whole_leaf = False
@@ -122,13 +132,16 @@ class RuleGraph:
         kind = Spec(dtype=self.target.dtype, per_worker=value.spec.per_worker)
         return self.mark(marks.global_sum, value.to(self.target.dtype), kind, name=name)
 
-    def root_mean_square(self, value: Value, name: str) -> Value:
+    def root_mean_square(self, value: Value, name: str, clipped: bool = False) -> Value:
         """The RMS of a value over the whole model."""
         value = value.to(self.target.dtype)
         if value.spec.full:
             count = self.input("elements", name, INTEGER, "N")
         else:
             count = self.total(value.ones_like(), f"{name} count")
+        if clipped:
+            source = count.node.meta.get("source") or ("total", count.detail("name"))
+            self.clipped.append((name, source))
         squares = self.total(value * value, name)
         squares.node.meta["label"] = "squares"
         result: Value = (squares / count).sqrt()

@@ -19,6 +19,8 @@ from opake_compile.graph.ops import op_name
 from opake_compile.graph.walk import ancestors
 
 Number = float | torch.Tensor
+Numbers = float | np.ndarray | torch.Tensor
+"""One number for all the leaves of a bucket, or one for each."""
 Source = tuple[str, Any]
 """Where an input comes from: a role, and a key within that role."""
 
@@ -30,13 +32,18 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LOGIC = {"and_": "logical_and", "or_": "logical_or", "xor": "logical_xor", "invert": "logical_not"}
 OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", *COMPARISONS)
 
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    return np.where(condition, a, b) if type(condition) is np.ndarray else a if condition else b
+
+
 OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     **{name: (getattr(np, name), getattr(torch, name)) for name in _SAME_NAME.split()},
     **{name: (getattr(operator, name),) * 2 for name in OPERATORS},
     **{name: (getattr(np, full), getattr(torch, full)) for name, full in LOGIC.items()},
     "clamp_min": (np.maximum, torch.maximum),
     "clamp_max": (np.minimum, torch.minimum),
-    "where": (lambda c, a, b: a if c else b, lambda c, a, b: torch.where(c != 0, a, b)),
+    "where": (_where, lambda c, a, b: torch.where(c != 0, a, b)),
 }
 
 
@@ -52,10 +59,12 @@ def apply(name: str, args: Sequence[Any]) -> Number:
     return result.double()
 
 
-def as_tensor(number: Number, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def as_tensor(number: Numbers, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A 0-d tensor. A float is filled in on the device, which takes no transfer."""
     if isinstance(number, torch.Tensor):
         return number.to(device, dtype)
+    if isinstance(number, np.ndarray):
+        return torch.from_numpy(number).to(device, dtype, non_blocking=True)
     return torch.full((), float(number), dtype=dtype, device=device)
 
 
@@ -82,7 +91,7 @@ class HostFunction:
         self._results = [cell(result) for result in results]
         self.sources: frozenset[Source] = frozenset(source for _, source in self._inputs)
 
-    def __call__(self, inputs: Mapping[Source, Number]) -> list[Number]:
+    def __call__(self, inputs: Mapping[Source, Numbers]) -> list[Any]:
         cells = self._cells.copy()
         plain = True
         for at, source in self._inputs:
@@ -90,11 +99,15 @@ class HostFunction:
             if isinstance(value, (float, int)):
                 cells[at] = np.float64(value)
             else:
-                cells[at], plain = value, False
+                cells[at], plain = value, plain and type(value) is np.ndarray
         if plain:
             with np.errstate(all="ignore"):
                 for at, _, function, args in self._steps:
-                    cells[at] = np.float64(function(*[cells[arg] for arg in args]))
+                    if len(args) == 2:
+                        value = function(cells[args[0]], cells[args[1]])
+                    else:
+                        value = function(*[cells[arg] for arg in args])
+                    cells[at] = value if type(value) is np.float64 else np.float64(value)
         else:
             for at, name, _, args in self._steps:
                 cells[at] = apply(name, [cells[arg] for arg in args])

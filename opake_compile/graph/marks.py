@@ -60,6 +60,11 @@ def scalar(value: Tensor, *, index: int) -> Tensor:
     return value
 
 
+def integer(value: Tensor) -> Tensor:
+    """A whole number that the host knows, where it meets integers and must not become a float."""
+    return value.to(torch.int64)
+
+
 def load(value: Tensor, *, dtype: torch.dtype) -> Tensor:
     """A stored tensor, widened for the maths."""
     return value.to(dtype)

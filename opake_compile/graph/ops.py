@@ -20,7 +20,7 @@ REARRANGEMENTS = frozenset(
     {"reshape", "view", "flatten", "unflatten", "transpose", "permute", "squeeze", "unsqueeze"}
 )
 _ELEMENTWISE = CASTS | LIKES | {"truediv", "floordiv", "mod", "and_", "or_", "xor", "invert"}
-_ELEMENTWISE |= {"detach", "square", "load", "store", "scalar"}
+_ELEMENTWISE |= {"detach", "square", "load", "store", "scalar", "integer"}
 
 
 def op_name(target: Any) -> str:
@@ -34,10 +34,14 @@ def is_elementwise(name: str) -> bool:
     """Whether each element of the result depends on the same element of the inputs alone."""
     if name in _ELEMENTWISE or name in REDUCTIONS:
         return name in _ELEMENTWISE
+    return torch.Tag.pointwise in tags(name)
+
+
+def tags(name: str) -> set[torch.Tag]:
+    """What torch says of any overload of an operation."""
     packet = getattr(torch.ops.aten, name, None)
-    return packet is not None and any(
-        torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()
-    )
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
+    return {tag for overload in overloads for tag in getattr(packet, overload).tags}
 
 
 def broadcast_axes(operands: Sequence[Axes | None]) -> Axes | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from opake_compile.graph import host, ops
+from opake_compile.graph import host, marks, ops
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.spec import ShapeUse, Spec
 from opake_compile.graph.spellings import SPELLINGS
@@ -133,15 +133,44 @@ def _as_size(arg: Any) -> Any:
     return extent
 
 
+def _are_integers(operands: list[Value]) -> bool:
+    """Whether there are integer tensors among the operands, and nothing that is not whole."""
+    dtypes = [value.dtype for value in operands if not value.spec.host]
+    return set(dtypes) - {torch.bool} != set() and not any(d.is_floating_point for d in dtypes)
+
+
+def _as_integer(graph: Recorder, arg: Any) -> Any:
+    if isinstance(arg, Value) and arg.spec.host and arg.dtype == torch.int64:
+        return graph.add(marks.integer, (arg,), {}, Spec(dtype=torch.int64))
+    return arg
+
+
+def _has_no_fixed_shape(name: str, args: Args, error: Exception) -> bool:
+    is_mask = name == "getitem" and any(v.dtype == torch.bool for v in values_in(args[1:]))
+    if is_mask or (name == "where" and len(args) == 1):
+        return True
+    tags = ops.tags(name)
+    return isinstance(error, NotImplementedError) and (
+        torch.Tag.dynamic_output_shape in tags or name.startswith(("unique", "argwhere"))
+    )
+
+
 def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
     name = ops.op_name(target)
     elementwise = ops.is_elementwise(name)
     if not elementwise:
         graph.use_shape(ShapeUse.RANK)
         args, kwargs = map_aggregate((args, kwargs), _as_size)
+    elif name != "truediv" and _are_integers(values_in((args, kwargs))):
+        args, kwargs = map_aggregate((args, kwargs), lambda arg: _as_integer(graph, arg))
     try:
         example = _run_example(graph, target, args, kwargs)
-    except (TypeError, RuntimeError):
+    except (TypeError, RuntimeError) as error:
+        if _has_no_fixed_shape(name, args, error):
+            raise rule_error(
+                "The shape of this result depends on the values in a tensor, and a rule's shapes "
+                "must not. Mask and keep the shape: torch.where(g > 0, g, 0) in place of g[g > 0]."
+            ) from None
         if not any(value.spec.host for value in values_in((args, kwargs))):
             raise
         args, kwargs = _pinned((args, kwargs))  # torch wants a constant here, as in norm(p=...)

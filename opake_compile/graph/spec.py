@@ -12,11 +12,16 @@ Shape = tuple[int, ...]
 Axes = tuple[int | None, ...]
 
 
+def is_window(axis: int, size: int) -> bool:
+    """Whether an axis is like a convolution's window: so short that it is compiled in."""
+    return axis >= 2 and size <= 8
+
+
 class ShapeUse(enum.IntEnum):
     """How much of its leaf's shape a graph depends on. It holds for leaves that agree that far."""
 
     NONE = 0
-    RANK = 1  # the same rank, with ones in the same places
+    RANK = 1  # the same rank, with ones and windows in the same places
     SHAPE = 2
 
 

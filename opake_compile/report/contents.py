@@ -54,8 +54,9 @@ class Cost:
     """What one step takes in this process, when every leaf has a gradient.
 
     Attributes:
-        bytes_moved: What the kernels read and write, with each operand counted once a call.
-        launches: Of those kernels. Packing, drawing noise and adding up sums come on top.
+        bytes_moved: What the kernels read and write, with each operand counted once a stage.
+        launches: On a CPU the calls of those kernels. On a GPU their launches, and those that add
+            up the parts of global sums.
     """
 
     state_bytes: int

@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 
+from opake_compile.backends.chain import BACKENDS, Chain
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
-from opake_compile.report.contents import BucketInfo, Cost, Listing
-from opake_compile.report.dry_run import dry_run
+from opake_compile.report.contents import BucketInfo, Listing, plural
 from opake_compile.report.graphs import Graph, describe_graph
 from opake_compile.report.report import Report
+from opake_compile.report.survey import Survey
+from opake_compile.runtime.engine import Engine
+from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import Recipe
 
 
@@ -29,7 +33,8 @@ def explain(
 
     Args:
         opt: The result of `oc.compile`, or a called rule together with `params`.
-        params: Whatever `oc.compile` takes. They may be on the `meta` device.
+        params: Whatever `oc.compile` takes. They may be on the `meta` device. Beside the result
+            of `oc.compile`, a module only lends its names to parameters that came without.
         target: "cpu" or "cuda"; by default, where the parameters are. No GPU is needed.
         inplace: If false, describe a pure `update` and not the step in place.
     """
@@ -37,9 +42,12 @@ def explain(
         raise ConfigurationError(f"target must be 'cpu' or 'cuda'; got {target!r}.")
     if target == "cuda" and importlib.util.find_spec("triton") is None:
         raise ConfigurationError("target='cuda' needs triton. Install the `triton` extra.")
-    if isinstance(opt, CompiledOptimizer) != (params is None):
+    opt = getattr(opt, "original_optimizer", opt)  # Opacus wraps ours
+    is_compiled = isinstance(opt, CompiledOptimizer)
+    if not isinstance(params, (torch.nn.Module, type(None))) if is_compiled else params is None:
         raise InputTypeError("Call oc.explain(oc.compile(opt, model)) or oc.explain(opt, params).")
-    optimizer = opt if params is None else CompiledOptimizer(opt, params)
+    optimizer = opt if is_compiled else CompiledOptimizer(opt, params)
+    names = _names(optimizer, params if is_compiled else None)
     recipe, hypers = optimizer._opt.recipe, optimizer._hypers()
     everything = optimizer._model().params
     wanted = {everything[at] for at in trained(everything)}
@@ -50,49 +58,53 @@ def explain(
         ):
             device = torch.device("cuda:0" if target == "cuda" else "cpu")
             leaves.items[at] = leaf._replace(device=device)
-    plan, counter, state_bytes = dry_run(
-        recipe, leaves, hypers, Mode.IN_PLACE if inplace else Mode.PURE
-    )
+    blank = [None] * len(everything)
+    inputs = Inputs({GRAD: blank, PARAM: blank}, 0.0, hypers, StateColumns({}), 0)
+    schedule = Engine(recipe).schedule(leaves, inputs, Mode.IN_PLACE if inplace else Mode.PURE)
+    survey = Survey(schedule, Chain(recipe.options.backend))
+    # Building may have failed where writing the source does not.
+    chains = (survey.chain, optimizer._engine.chain)
 
     graphs: dict[str, Graph] = {}
     of_program: dict[Program, Graph] = {}
     buckets = []
-    for bucket in plan.buckets:
-        program, leaf, names = bucket.program, bucket.leaf, [x.name for x in bucket.leaves]
+    for bucket in schedule.buckets:
+        program, leaf = bucket.program, bucket.leaf
+        own = [names[index] for index in bucket.indices]
         if program not in of_program:
             graph = describe_graph(recipe, hypers[leaf.group], leaf.shape, program.target)
             of_program[program] = graphs.setdefault(str(graph.passes[-1]), graph)
-        of_program[program].leaves += names
-        layout = f"packed, {bucket.packing.value}" if bucket.packed else "each where it lies"
-        kernels = list(counter.used_by[bucket])
-        dtype = str(leaf.dtype).removeprefix("torch.")
+        of_program[program].leaves += own
+        dtype, kernels = str(leaf.dtype).removeprefix("torch."), list(survey.used_by[bucket])
+        layout = f"a table of {plural(sum(bucket.rows(-1)), 'row')}"
+        layout += "" if leaf.dense else ", copied in and out"
         buckets.append(
-            BucketInfo(names, bucket.elements[-1], dtype, str(leaf.device), layout, kernels)
+            BucketInfo(own, sum(bucket.elements), dtype, str(leaf.device), layout, kernels)
         )
 
-    used = list(counter.kernels.values())
-    launches = sum(kernel.launches for kernel in used)
-    described = [leaf for leaf in leaves.items if leaf is not None]
+    shapes = {name: leaf.shape for name, leaf in zip(names, leaves.items, strict=True) if leaf}
     return Report(
         rule=recipe.name,
         arguments={key: _shown(value) for key, value in hypers[0].values.items()},
-        leaves=len(described),
-        elements=sum(math.prod(leaf.shape) for leaf in described),
+        leaves=len(shapes),
+        elements=sum(map(math.prod, shapes.values())),
         listings=list(dict.fromkeys(_listings(recipe))),
         graphs=list(graphs.values()),
         buckets=buckets,
-        kernels=used,
-        shapes={leaf.name: leaf.shape for leaf in described},
-        backend=recipe.options.backend,
-        cost=Cost(
-            state_bytes,
-            counter.bytes_moved,
-            len(used),
-            launches,
-            counter.collectives,
-            counter.uploads,
-        ),
+        kernels=list(survey.kernels.values()),
+        shapes=shapes,
+        backend=max((chain.backend for chain in chains), key=BACKENDS.index),
+        notes=list({note: None for chain in chains for note in chain.notes}),
+        cost=survey.cost,
     )
+
+
+def _names(optimizer: CompiledOptimizer, module: Any) -> list[str]:
+    """The optimizer's names for its leaves, or the module's where one is given."""
+    model = optimizer._model()
+    given = {} if module is None else {p: name for name, p in module.named_parameters()}
+    names = [given.get(p, name) for p, name in zip(model.params, model.names, strict=True)]
+    return names if len(set(names)) == len(names) else model.names
 
 
 def _shown(value: Any) -> str:

@@ -28,19 +28,32 @@ class Pool:
             functools.partial(collections.deque, maxlen=spares)
         )
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Uninitialized memory."""
-        size = math.prod(shape) * dtype.itemsize
+    def allocate(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Uninitialized memory, with no gaps."""
+        size, strides = math.prod(shape) * dtype.itemsize, strides or strides_for(shape, None)
         if device.type != "cpu" or size < _LARGE:
-            return torch.empty(shape, dtype=dtype, device=device)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         free = self._free[size]
         block = free.pop() if free else np.empty(size + _ALIGNMENT, np.uint8)
         start = -block.ctypes.data % _ALIGNMENT
         lease = block[start : start + size]
         weakref.finalize(lease, free.append, block)
         storage = torch.from_numpy(lease).untyped_storage()
-        strides = torch.empty(shape, device="meta").stride()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+def strides_for(shape: Sequence[int], order: Sequence[int] | None) -> tuple[int, ...]:
+    """The strides of a tensor with no gaps, whose axes lie in this order or the usual one."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
 
 
 allocate = Pool(0).allocate

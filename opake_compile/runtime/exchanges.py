@@ -2,89 +2,191 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.fx import Node
 
+from opake_compile.compiler.kernels import Mode
 from opake_compile.graph import marks
 from opake_compile.graph.spec import spec_of
-from opake_compile.runtime.launches import Launch
-from opake_compile.runtime.machine import Machine
-from opake_compile.runtime.runs import Run
+from opake_compile.runtime.operands import Operands
+
+Groups = tuple[Any, ...]
 
 
-class Exchanges:
-    """The exchanges of one step.
+def all_reduce(parts: Sequence[tuple[Tensor, Groups]]) -> None:
+    """Sum contiguous tensors in place over their groups, one collective a group and dtype."""
+    batches: dict[Any, list[Tensor]] = {}
+    for tensor, groups in parts:
+        if groups:
+            batches.setdefault((groups, tensor.dtype, tensor.device), []).append(tensor.view(-1))
+    for (groups, _, _), tensors in batches.items():
+        flat = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        for group in groups:
+            dist.all_reduce(flat, group=group)
+        if len(tensors) > 1:
+            for tensor, piece in zip(tensors, flat.split(list(map(len, tensors))), strict=True):
+                tensor.copy_(piece)
+
+
+def count_collectives(parts: Sequence[tuple[Groups, torch.dtype, torch.device]]) -> int:
+    """How many collectives `all_reduce` makes for tensors of these kinds."""
+    return sum(len(groups) for groups, _, _ in set(parts))
+
+
+class Output(NamedTuple):
+    """A node that a bucket's stage gives its part of."""
+
+    operands: Operands
+    stage: int
+    node: Node
+
+    @property
+    def groups(self) -> Groups:
+        """The processes to add it up over. Only split axes count, so a replica counts once."""
+        sharding, spec = self.operands.bucket.leaf.sharding, spec_of(self.node.all_input_nodes[0])
+        if sharding is None:
+            return ()
+        if self.node.target is marks.shard_sum:
+            return sharding.groups(self.node.kwargs["axes"])  # type: ignore[arg-type]
+        return sharding.groups(None if spec.full else spec.axes)
+
+
+class Total:
+    """One global sum. Each row writes a part, and they are added in a fixed order, in float64.
 
     Attributes:
-        totals: The global sums that are complete, in float64.
+        parts: The outputs, by the processes to add them up over and by their device.
+        values: The sum on each device that makes or reads it, as of the last step.
     """
 
-    def __init__(self, machine: Machine, workers: Any) -> None:
-        self.machine, self.workers = machine, workers
-        self.totals: dict[str, Tensor] = {}
-        self._parts: dict[str, dict[Any, list[Tensor]]] = {}
-        self._copies: dict[Any, Tensor] = {}
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.parts: dict[tuple[Groups, torch.device], list[Output]] = {}
+        self.readers: list[Operands] = []
+        self.values: dict[torch.device, Tensor] = {}
+        self._sums: list[tuple[Any, Any, Tensor, Groups]] = []
+        self._slices: list[tuple[Operands, Tensor]] = []
 
-    def total(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """A global sum, as an operand."""
-        key = (name, device, dtype)
-        if key not in self._copies:
-            self._copies[key] = self.totals[name].to(device, dtype, copy=True)
-        return self._copies[key]
+    @property
+    def value(self) -> float:
+        """The sum, read from its device."""
+        return float(next(iter(self.values.values())))
 
-    def allow(self, run: Run) -> bool:
-        """Whether the sums that a run's next stage needs are complete."""
-        inputs = run.bucket.kernels[run.stage].stage.inputs
-        return all(n.kwargs["name"] in self.totals for n in inputs if n.target is marks.global_sum)
+    def open(self) -> None:
+        """Make the memory for the parts and the sum."""
+        first = next(iter(self.parts.values()))[0]
+        lead = first.operands.bucket.operands["part", first.node].shape({})
+        devices = [device for _, device in self.parts]
+        for device in dict.fromkeys([*devices, *(r.bucket.leaf.device for r in self.readers)]):
+            self.values[device] = torch.zeros(lead, dtype=torch.float64, device=device)
+        for (groups, device), outputs in self.parts.items():
+            counts = [output.operands.bucket.rows(output.stage) for output in outputs]
+            rows = torch.zeros((sum(map(sum, counts)), *lead), dtype=torch.float64, device=device)
+            for output, own, mine in zip(
+                outputs, counts, rows.split([*map(sum, counts)]), strict=True
+            ):
+                views = [mine[at] for at in itertools.accumulate(own[:-1], initial=0)]
+                _set(output.operands, ("part", output.node), views)
+                self._slices.append((output.operands, mine))
+            total = self.values[device] if len(self.parts) == 1 else torch.empty_like(rows[0])
+            # torch's own sum on a CPU depends on the number of threads.
+            given, out = (rows.numpy(), total.numpy()) if rows.is_cpu else (rows, total)
+            self._sums.append((given, out, total, groups))
+        for reader in self.readers:
+            value = self.values[reader.bucket.leaf.device]
+            _set(reader, ("total", self.name), [value] * len(reader.bucket.leaves))
 
-    def complete(self, launches: Sequence[Launch], runs: Sequence[Run]) -> list[Run]:
-        """Take the results of a round of stages, and give the runs that have more to read."""
-        shard_sums = []
-        for launch in launches:
-            run, sharding = launch.run, launch.run.bucket.leaf.sharding
-            run.stage += 1
-            for node, pieces in zip(launch.kernel.stage.outputs, launch.results, strict=True):
-                details: Any = node.kwargs
-                if node.target is marks.global_sum:
-                    # Only the axes that are split are added up, so a replica counts once.
-                    kind = spec_of(node.all_input_nodes[0])
-                    groups = sharding.groups(None if kind.full else kind.axes) if sharding else ()
-                    parts = self._parts.setdefault(details["name"], {})
-                    parts.setdefault((groups, pieces[0].device, pieces[0].dtype), []).extend(pieces)
-                    continue
-                run.values[node] = pieces = list(map(Tensor.contiguous, pieces))
-                if node.target is marks.shard_sum and sharding:
-                    groups = sharding.groups(details["axes"])
-                    shard_sums += [(pieces, at, groups) for at in range(len(pieces))]
-                elif node.target is marks.worker_mean and self.workers is not None:
-                    self.machine.all_reduce(pieces[0], self.workers)
-                    pieces[0] /= dist.get_world_size(self.workers)
+    def clear(self) -> None:
+        """Before a step, zero the parts that no row will write."""
+        for operands, rows in self._slices:
+            if not operands.active or not operands.is_whole:
+                rows.zero_()
 
-        waiting = [run for run in runs if run.stage < len(run.bucket.kernels) - 1]
-        unfinished = {
-            node.kwargs["name"]
-            for program, stage in {(run.bucket.program, run.stage) for run in waiting}
-            for later in program.stages[stage:]
-            for node in later.outputs
-            if node.target is marks.global_sum
-        }
-        sums = [
-            (name, torch.stack(values).sum(0, dtype=torch.float64), groups)
-            for name in list(self._parts)
-            if name not in unfinished
-            for (groups, _, _), values in self._parts.pop(name).items()
-        ]
-        results = self.machine.add_up(
-            [(pieces[at], groups) for pieces, at, groups in shard_sums]
-            + [(value, groups) for _, value, groups in sums]
-        )
-        for (pieces, at, _), value in zip(shard_sums, results, strict=False):
-            pieces[at] = value
-        for (name, _, _), value in zip(sums, results[len(shard_sums) :], strict=True):
-            so_far = self.totals.get(name)
-            self.totals[name] = value if so_far is None else so_far + value.to(so_far.device)
-        return waiting
+    def add_locally(self) -> list[tuple[Tensor, Groups]]:
+        """This process's sums, each with the groups that it is still to be added up over."""
+        for rows, out, _, _ in self._sums:
+            if type(rows) is np.ndarray:
+                with np.errstate(all="ignore"):
+                    np.add.reduce(rows, 0, out=out)
+            else:
+                torch.sum(rows, 0, out=out)
+        return [(total, groups) for _, _, total, groups in self._sums]
+
+    def share(self) -> None:
+        """Give every device the whole sum."""
+        for value in self.values.values() if len(self._sums) + len(self.values) > 2 else ():
+            totals = [total.to(value.device) for _, _, total, _ in self._sums]
+            value.copy_(sum(totals[1:], totals[0]))
+
+    def follow(self, empty: bool = False) -> None:
+        """Make the sum with operations that autograd and vmap can follow, or get ready to."""
+        outputs = list(itertools.chain.from_iterable(self.parts.values()))
+        columns = [output.operands.bucket.columns["part", output.node] for output in outputs]
+        parts = [part for column in columns if not empty for part in column.tensors.values()]
+        for column in columns:
+            column.tensors = {}
+        total = torch.stack([part.to(parts[0].device) for part in parts]).sum(0) if parts else None
+        for reader in self.readers:
+            value = None if total is None else total.to(reader.bucket.leaf.device)
+            reader.bucket.columns["total", self.name].tensors = [value] * len(reader.bucket.leaves)
+
+
+def _set(operands: Operands, source: Any, tensors: list[Tensor]) -> None:
+    operands.bucket.columns[source].tensors = tensors
+    operands.addresses(source)[:] = list(map(Tensor.data_ptr, tensors))
+
+
+@dataclass
+class Exchange:
+    """An entry of a schedule: all that the stages so far have made complete.
+
+    Attributes:
+        workers: The process group of `worker_mean`, if each worker is a process.
+    """
+
+    mode: Mode
+    workers: Any
+    totals: list[Total] = field(default_factory=list)
+    shard_sums: list[Output] = field(default_factory=list)
+    means: list[Output] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        if self.mode == Mode.DIFFERENTIABLE:
+            for total in self.totals:
+                total.follow()
+            return
+        parts = [part for total in self.totals for part in total.add_locally()]
+        parts += [(_kept(out), out.groups) for out in self.shard_sums if out.operands.active]
+        all_reduce(parts)
+        for total in self.totals:
+            total.share()
+        for output in self.means:
+            if output.operands.active:
+                dist.all_reduce(_kept(output), group=self.workers)
+                _kept(output).div_(dist.get_world_size(self.workers))
+
+    @property
+    def collectives(self) -> int:
+        """How many it makes."""
+        kinds = [(g, torch.float64, device) for total in self.totals for g, device in total.parts]
+        for out in self.shard_sums:
+            kinds.append((out.groups, spec_of(out.node).dtype, out.operands.bucket.leaf.device))
+        return count_collectives(kinds) + len(self.means)
+
+    @property
+    def launches(self) -> int:
+        """How many launches on a GPU add up the parts of sums."""
+        return sum(device.type != "cpu" for total in self.totals for _, device in total.parts)
+
+
+def _kept(output: Output) -> Tensor:
+    flat: Tensor = output.operands.bucket.columns["kept", output.node].tensors.flat
+    return flat

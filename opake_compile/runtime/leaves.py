@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.graph.host import Source
 from opake_compile.graph.spec import Shape
 from opake_compile.runtime.sharding import Sharding, is_dtensor, local, sharding_of
 
@@ -26,6 +28,7 @@ class Leaf(NamedTuple):
     Attributes:
         shape: Of the whole leaf, which is `local_shape` unless it is sharded.
         order: Its axes from the slowest to the fastest in memory, or `None` if it is contiguous.
+        dense: Its elements lie in that order with no gaps, so a kernel needs no copy.
     """
 
     name: str
@@ -35,12 +38,8 @@ class Leaf(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     order: tuple[int, ...] | None
+    dense: bool
     sharding: Sharding | None
-
-    @property
-    def device_kind(self) -> str:
-        """Whether it is planned for as on a "cpu" or as on a "gpu"."""
-        return "cpu" if self.device.type == "cpu" else "gpu"
 
 
 def check_tensor(what: str, tensor: Any) -> None:
@@ -51,7 +50,7 @@ def check_tensor(what: str, tensor: Any) -> None:
         raise InputTypeError(f"{what} is sparse ({tensor.layout}). Make it dense with .to_dense().")
     if tensor.dtype not in FLOATS:
         raise InputTypeError(f"{what} has dtype {tensor.dtype}; it must be a real floating dtype.")
-    if _torch.is_wrapper(local(tensor)):
+    if _torch.is_wrapper(local(tensor, quickly=True)):
         raise InputTypeError(f"{what} is a {type(tensor).__name__}; pass a Tensor or a DTensor.")
 
 
@@ -66,32 +65,34 @@ def trainable(names: Sequence[str], params: Sequence[Any]) -> list[Any]:
 def describe(name: str, group: int, tensor: Tensor, lead: int, what: str) -> Leaf:
     """The description of a parameter, or of one like a gradient that has `lead` extra axes."""
     check_tensor(f"The {what} {name!r}", tensor)
-    part, sharding = local(tensor), sharding_of(tensor)
+    part, sharding = local(tensor, quickly=True), sharding_of(tensor)
     if sharding and any(placement.is_partial() for placement in sharding.placements):
         raise InputTypeError(f"The parameter {name!r} is a partial DTensor. Redistribute it.")
-    order = None
+    order, dense = None, not part.is_neg()
     if not lead and not part.is_contiguous():
         order = tuple(sorted(range(part.ndim), key=lambda axis: -part.stride(axis)))
+        dense = dense and part.permute(order).is_contiguous()
+        order = None if order == tuple(range(part.ndim)) else order
     shape, local_shape = tuple(tensor.shape[lead:]), tuple(part.shape[lead:])
-    return Leaf(name, group, shape, local_shape, tensor.dtype, part.device, order, sharding)
+    return Leaf(name, group, shape, local_shape, tensor.dtype, part.device, order, dense, sharding)
 
 
-def _signature(tensors: Sequence[Any]) -> list[Any]:
-    """What must stay the same for descriptions to hold."""
-    return [
-        (*_facts(t), t.device_mesh, t.placements)
-        if is_dtensor(t)
-        else _facts(t)
-        if type(t) in _PLAIN
-        else type(t)
-        if not isinstance(t, Tensor)
-        else (*_facts(t), type(t))
-        for t in tensors
-    ]
+def _signature(tensor: Any, with_strides: bool) -> Any:
+    """What must stay the same for a description to hold."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        return type(tensor)
+    if is_dtensor(tensor):
+        return (*_facts(tensor), sharding_of(tensor), tensor.stride())
+    strides = with_strides and (tensor.stride(), tensor.is_neg())
+    return (*_facts(tensor), type(tensor) in _PLAIN or type(tensor), strides)
 
 
 class Leaves:
-    """The descriptions of a model's parameters. A leaf that takes no part is `None`."""
+    """The descriptions of a model's parameters. A leaf that takes no part is `None`.
+
+    Attributes:
+        dtypes: For the gradients and each stream like them, the dtype that each leaf's last had.
+    """
 
     def __init__(
         self,
@@ -107,44 +108,53 @@ class Leaves:
             for name, group, tensor in zip(names, groups, tensors, strict=True)
         ]
         self.sharded = any(leaf is not None and leaf.sharding for leaf in self.items)
-        self._signature = _signature(tensors)
+        own = [leaf and leaf.dtype for leaf in self.items]
+        self.dtypes: dict[Source, list[Any]] = collections.defaultdict(own.copy)
+        self._signatures = [_signature(tensor, not lead) for tensor in tensors]
         self._lead = lead
-        self._passed: dict[str, Callable[..., bool]] = {}
+        self._passed: dict[Source | None, Callable[..., bool]] = {}
 
-    def describes(self, tensors: Sequence[Any], lead: int = 0, what: str = "parameter") -> bool:
-        """Whether the tensors still have the shapes, dtypes and devices that were described.
+    def _is_like_the_last(self, source: Source | None, tensors: Sequence[Any]) -> bool:
+        """This runs on every leaf at every step, and spares the checks below."""
+        guard = self._passed.get(source)
+        return guard is not None and guard(*[_ABSENT if t is None else t for t in tensors])
 
-        This runs on every leaf at every step, so it first asks whether they are just like the
-        last ones that passed.
-        """
+    def _remember(self, source: Source | None, tensors: Sequence[Any]) -> None:
+        filled = [_ABSENT if tensor is None else tensor for tensor in tensors]
+        self._passed.pop(source, None)
+        if set(map(type, filled)) <= _PLAIN and not _torch.in_function_transform():
+            self._passed[source] = _torch.layout_guard(filled)
+
+    def describes(self, tensors: Sequence[Any], lead: int = 0) -> bool:
+        """Whether the tensors still have the shapes, layouts, dtypes and devices described."""
         if lead != self._lead or len(tensors) != len(self.items):
             return False
-        filled = [_ABSENT if tensor is None else tensor for tensor in tensors]
-        if what in self._passed and self._passed[what](*filled):
-            return True
-        if _signature(tensors) != self._signature:
-            return False
-        if set(map(type, filled)) <= _PLAIN and not _torch.in_function_transform():
-            self._passed[what] = _torch.likeness(filled)
+        if not self._is_like_the_last(None, tensors):
+            if [_signature(tensor, not lead) for tensor in tensors] != self._signatures:
+                return False
+            self._remember(None, tensors)
         return True
 
-    def checked(self, what: str, tensors: Sequence[Any], workers: int | None) -> list[Any]:
-        """Gradients, or a stream like them, after checking each against its parameter."""
-        if workers is None and self.describes(tensors, what=what):
-            return list(tensors)
-        return [
-            None if tensor is None else _checked(what, name, leaf, tensor, workers)
-            for name, leaf, tensor in zip(self.names, self.items, tensors, strict=True)
-        ]
-
-    def checked_beside(
-        self, grads: Sequence[Any], squares: Sequence[Any], workers: int | None
+    def checked(
+        self, source: Source, what: str, tensors: list[Any], workers: int | None
     ) -> list[Any]:
-        """A second stream, which needs a leaf wherever there is a gradient."""
-        for name, grad, square in zip(self.names, grads, squares, strict=True):
-            if grad is not None and square is None:
-                raise ConfigurationError(f"{name!r} has a gradient, but no squared gradient.")
-        return self.checked("squared gradient", squares, workers)
+        """Gradients, or a stream like them, after checking each against its parameter."""
+        if self._is_like_the_last(source, tensors):
+            return tensors
+        result = [
+            tensor
+            if tensor is None or (workers is None and leaf and _signature(tensor, True) == known)
+            else _checked(what, name, leaf, tensor, workers)
+            for name, leaf, known, tensor in zip(
+                self.names, self.items, self._signatures, tensors, strict=True
+            )
+        ]
+        pairs = zip(result, self.dtypes[source], strict=True)
+        dtypes = [last if tensor is None else tensor.dtype for tensor, last in pairs]
+        if dtypes != self.dtypes[source]:
+            self.dtypes[source] = dtypes
+        self._remember(source, tensors)
+        return result
 
 
 def _checked(what: str, name: str, leaf: Leaf | None, tensor: Any, workers: int | None) -> Any:
@@ -163,7 +173,7 @@ def _checked(what: str, name: str, leaf: Leaf | None, tensor: Any, workers: int 
         raise InputTypeError(f"{label} and its parameter must be DTensors on one mesh, or neither.")
     if leaf.sharding and sharding != leaf.sharding:
         tensor = tensor.redistribute(placements=leaf.sharding.placements)
-    if local(tensor).device != leaf.device:
+    if local(tensor, quickly=True).device != leaf.device:
         raise ConfigurationError(
             f"{label} is on {tensor.device}; its parameter is on {leaf.device}."
         )

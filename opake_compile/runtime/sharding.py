@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opake_compile import _torch
 from opake_compile.graph.spec import Shape, Spec
 
 
@@ -20,11 +21,11 @@ def is_dtensor(tensor: Any) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Any) -> Any:
-    """This process's part of a tensor."""
+def local(tensor: Any, quickly: bool = False) -> Any:
+    """This process's part of a tensor. If `quickly`, autograd need not know where it came from."""
     if type(tensor) is Tensor or not is_dtensor(tensor):
         return tensor
-    part = tensor.to_local()
+    part = _torch.local_tensor(tensor) if quickly else tensor.to_local()
     return part.wait() if hasattr(part, "wait") else part
 
 
@@ -44,6 +45,11 @@ class Sharding:
     def axes(self) -> frozenset[int]:
         """The leaf's axes that are split."""
         return frozenset(axis for axis in map(_axis, self.placements) if axis is not None)
+
+    @functools.cached_property
+    def is_consecutive(self) -> bool:
+        """Whether each process's elements follow each other in the whole leaf."""
+        return self.axes <= {0} and not any(hasattr(p, "split_factor") for p in self.placements)
 
     def groups(self, axes: Iterable[int | None] | None = None) -> tuple[Any, ...]:
         """The process groups over which these axes are split, or any axis is."""

@@ -4,48 +4,67 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from opake_compile.compiler.kernels import Mode
-from opake_compile.runtime.memory import initial_state
-from opake_compile.runtime.sharding import local, sharding_of
-from opake_compile.runtime.step import GRAD, PARAM, Step
+from opake_compile.runtime.exchanges import all_reduce, count_collectives
+from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.schedule import Schedule
+from opake_compile.runtime.sharding import Sharding, local, sharding_of
+from opake_compile.runtime.state import initial_state
 
 
-def run_on_whole_leaves(step: Step) -> list[Any]:
-    """Gather those leaves and their state in one batch, step, and keep this process's parts."""
-    plan, tensors, memory = step.plan, step.inputs.tensors, step.memory
-    params = list(tensors.get(PARAM, ()))
-    places: list[tuple[list[Any], int]] = []
-    for index, program in plan.whole.items():
-        leaf = plan.leaves.items[index]
-        assert leaf is not None
-        for name in program.slots:
-            if memory.column(name)[index] is None:
-                param, hypers = params[index] if params else None, step.inputs.hypers[leaf.group]
-                memory.put(name, [index], [initial_state(program, name, leaf, param, hypers, None)])
-        columns = [*tensors.values(), *(memory.columns[name] for name in program.slots)]
-        places += [(column, index) for column in columns if sharding_of(column[index])]
+def _sharded(schedule: Schedule, index: int) -> tuple[Leaf, Sharding]:
+    leaf = schedule.leaves.items[index]
+    assert leaf is not None and leaf.sharding is not None
+    return leaf, leaf.sharding
 
+
+@torch.no_grad()
+def gather(schedule: Schedule, inputs: Inputs) -> list[Any]:
+    """Put whole tensors in the place of those leaves and their state, and give the parameters."""
+    state, params = inputs.state, inputs.tensors.get(PARAM, [])
+    inputs.tensors = {source: list(column) for source, column in inputs.tensors.items()}
     parts = []
-    for column, index in places:
-        tensor, sharding = column[index], sharding_of(column[index])
-        assert sharding is not None
-        whole = local(tensor).new_zeros(tensor.shape)
-        whole[sharding.index(tuple(tensor.shape))] = local(tensor)
-        parts.append((whole, sharding.groups()))
-    for (column, index), whole in zip(places, step.machine.add_up(parts), strict=True):
-        column[index] = whole
+    for index, program in schedule.whole.items():
+        leaf, _ = _sharded(schedule, index)
+        for name in program.slots:
+            if state.column(name)[index] is None:
+                param, hypers = params[index] if params else None, inputs.hypers[leaf.group]
+                state.put(name, [index], [initial_state(program, name, leaf, param, hypers, None)])
+        for column in (*inputs.tensors.values(), *(state.columns[name] for name in program.slots)):
+            if sharding := sharding_of(tensor := column[index]):
+                column[index] = whole = local(tensor).new_zeros(tensor.shape)
+                whole[sharding.index(tuple(tensor.shape))] = local(tensor)
+                parts.append((whole, sharding.groups()))
+    all_reduce(parts)
+    return params
 
-    updates = step.run()
-    for index, program in plan.whole.items():
-        leaf = plan.leaves.items[index]
-        assert leaf is not None and leaf.sharding is not None
+
+@torch.no_grad()
+def scatter(schedule: Schedule, inputs: Inputs, params: list[Any], updates: list[Any]) -> None:
+    """Keep this process's parts of the results."""
+    for index, program in schedule.whole.items():
+        leaf, sharding = _sharded(schedule, index)
         for name, slot in program.slots.items():
             if not slot.spec.host:
-                whole, sharding = memory.columns[name][index], leaf.sharding.of(slot.spec)
-                memory.put(name, [index], [sharding.wrap(sharding.part(whole), whole.shape)])
-        if plan.mode == Mode.IN_PLACE and tensors[GRAD][index] is not None:
-            local(params[index]).copy_(leaf.sharding.part(tensors[PARAM][index]))
+                whole, own = inputs.state.columns[name][index], sharding.of(slot.spec)
+                inputs.state.put(name, [index], [own.wrap(own.part(whole), whole.shape)])
+        if schedule.mode == Mode.IN_PLACE and inputs.tensors[GRAD][index] is not None:
+            local(params[index]).copy_(sharding.part(inputs.tensors[PARAM][index]))
         elif updates[index] is not None:
-            updates[index] = leaf.sharding.wrap(leaf.sharding.part(updates[index]), leaf.shape)
-    memory.homes = {k: v for k, v in memory.homes.items() if k[0].indices[0] not in plan.whole}
-    return updates
+            updates[index] = sharding.wrap(sharding.part(updates[index]), leaf.shape)
+
+
+def collectives(schedule: Schedule) -> int:
+    """How many `gather` makes."""
+    kinds = []
+    for index, program in schedule.whole.items():
+        leaf, sharding = _sharded(schedule, index)
+        kinds.append((sharding.groups(), leaf.dtype, leaf.device))
+        for spec in (slot.spec for slot in program.slots.values() if not slot.spec.host):
+            kinds.append(
+                (sharding.of(spec).groups(), program.target.storage_dtype(spec), leaf.device)
+            )
+    return count_collectives(kinds)

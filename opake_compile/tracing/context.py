@@ -25,6 +25,7 @@ class Tracer:
     Attributes:
         specs: The specs of the state, as far as earlier runs have found them.
         guess: The spec to assume for other state that is read before it is written.
+        unstarted: The states that were read with no `init`.
     """
 
     def __init__(self, graph: RuleGraph, specs: dict[str, Spec], guess: Spec) -> None:
@@ -32,6 +33,7 @@ class Tracer:
         self.specs = specs
         self.guess = guess
         self.scopes: list[tuple[str, dict[str, Any]]] = []
+        self.unstarted: set[str] = set()
         self._counts: dict[str, int] = {}
 
     def number(self, kind: str) -> int:

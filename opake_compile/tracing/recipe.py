@@ -6,10 +6,11 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -26,6 +27,7 @@ MARK_OPTIONS: dict[str, Any] = {
 
 # Not float16, in which the square of a DP gradient is 0.
 _STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16)
+_BACKENDS = ("inductor", "torch.compile", "eager")
 
 
 def is_integer(value: Any) -> bool:
@@ -50,7 +52,7 @@ class Options:
         for name, valid, wanted in (
             ("state_dtype", self.state_dtype in _STATE_DTYPES, "float64, float32 or bfloat16"),
             ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
-            ("backend", self.backend in ("inductor", "eager"), "'inductor' or 'eager'"),
+            ("backend", self.backend in _BACKENDS, "'inductor', 'torch.compile' or 'eager'"),
             ("workers", workers is None or (is_integer(workers) and workers > 0), "at least 1"),
             ("workers", workers is None or group is None, "left out if process_group is given"),
             ("process_group", group is None or isinstance(group, dist.ProcessGroup), "a group"),
@@ -88,6 +90,18 @@ class Hypers(NamedTuple):
     numbers: dict[Source, Number]
     readable: dict[Source, Number]
     structure: tuple[Any, ...]
+
+
+def primitive(value: Any) -> Any:
+    """A number, truth value or sequence from NumPy or a configuration library, as Python's own."""
+    if isinstance(value, (np.generic, np.ndarray)):
+        return primitive(value.tolist()) if value.ndim else value.item()
+    if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
+        if type(value) is list:
+            return list(map(primitive, value))
+        if not hasattr(value, "_fields"):
+            return tuple(map(primitive, value))
+    return value
 
 
 def recipe_of(value: Any) -> Recipe | None:
@@ -175,16 +189,30 @@ class Recipe:
 
         return frozenset(key for key, address in self.addresses.items() if numeric(address))
 
-    def resolve(self, group: Mapping[str, Any], step: int) -> Hypers:
-        """A group's hyper-parameters at the optimizer's step, which is counted from 0."""
+    @functools.cached_property
+    def _lengths(self) -> dict[str, int]:
+        """The keys whose default is a tuple, with its length."""
+        found = {key: self._owner(at).parameters.get(at[-1]) for key, at in self.addresses.items()}
+        return {key: len(p.default) for key, p in found.items() if p and type(p.default) is tuple}
+
+    def resolve(self, group: Mapping[str, Any], step: int, keys: Iterable[str] = ()) -> Hypers:
+        """A group's hyper-parameters, or some, at the optimizer's step, which is counted from 0."""
         result = Hypers({}, {}, {}, ())
         structure = []
-        for key in self.addresses:
+        for key in keys or self.addresses:
             value = group[key]
             if key in self._numeric and callable(value):
                 value = value(step)
+            value = primitive(value)
             if key == "lr" and step and type(value) is float and -1e-15 < value < 0:
                 value = 0.0  # torch's recursive schedulers can round to just below zero
+            if isinstance(value, torch.Tensor) and key in self._lengths:
+                if value.shape != (self._lengths[key],):
+                    raise ConfigurationError(
+                        f"{key} must be {self._lengths[key]} numbers; got a tensor of shape "
+                        f"{tuple(value.shape)}."
+                    )
+                value = value.unbind()
             result.values[key] = value
             if isinstance(value, (tuple, list)):
                 kinds = [_sort(result, f"{key}[{at}]", item) for at, item in enumerate(value)]
@@ -202,10 +230,15 @@ class Recipe:
 
 def _sort(hypers: Hypers, label: str, value: Any) -> Any:
     """File a number among the inputs, and give what a trace depends on besides."""
+    is_whole = is_integer(value)
     readable = value
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
-            raise ConfigurationError(f"{label} must be one number; got shape {tuple(value.shape)}.")
+            raise ConfigurationError(
+                f"{label} must be one number; got a tensor of shape {tuple(value.shape)}. A "
+                "hyper-parameter holds for all elements. For several numbers, give a tuple; for "
+                "one by parameter, use parameter groups; for one by element, keep it in the state."
+            )
         readable = value = value.reshape(())
         if value.is_cpu:
             readable = float(value.detach())
@@ -217,4 +250,4 @@ def _sort(hypers: Hypers, label: str, value: Any) -> Any:
     if isinstance(readable, float) and math.isnan(readable):
         raise ConfigurationError(f"{label} must be a number; got nan.")
     hypers.numbers["hyper", label], hypers.readable["hyper", label] = value, readable
-    return type(readable)
+    return int if is_whole else type(readable)

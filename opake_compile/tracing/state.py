@@ -16,6 +16,8 @@ from opake_compile.graph.value import Value
 from opake_compile.tracing.context import Tracer, as_tensor, require
 from opake_compile.tracing.recipe import MARK_OPTIONS, Recipe, is_transformation, recipe_of
 
+_NO_START = float(0)
+
 
 class RuleState:
     """The `state` argument of a rule: what one parameter remembers from step to step."""
@@ -31,13 +33,14 @@ class RuleState:
         """This parameter's step, counted from 1."""
         return as_tensor(self._graph.step)
 
-    def read(self, name: str, init: Any = 0.0) -> Tensor:
+    def read(self, name: str, init: Any = _NO_START) -> Tensor:
         """Last step's value, or `init` at the first step.
 
         `init` may use `p` and hyper-parameters. The state takes the shape of what is written to
         it. A second moment is read with its correction and without its hat.
         """
         old = self._old(name, init, self._tracer.guess)
+        self._tracer.unstarted |= {self._prefix + name} if init is _NO_START else set()
         if old.spec.host:
             return as_tensor(old)
         return as_tensor(self._graph.mark(marks.previous, old, name=self._prefix + name))
@@ -151,6 +154,11 @@ class RuleState:
         if name in graph.slots:
             return graph.input("state", name, graph.slots[name].spec, name)
         init = as_operand(graph, init)
+        if not isinstance(init, (Value, int, float)):
+            raise rule_error(
+                f"The state {name!r} needs a start value: a number, or a tensor made from p; got "
+                f"init={init!r}."
+            )
         if isinstance(init, Value) and not init.spec.host and (guess.host or init.spec.shape):
             guess = replace(init.spec, per_worker=False)
         return graph.declare(name, self._tracer.specs.get(name, self.slot_spec(guess)), init)
@@ -170,7 +178,7 @@ def run_rule(
     given = recipe.arguments
     options = {k: outer[k] if given[k] is off else given[k] for k, off in MARK_OPTIONS.items()}
     _check_mark_options(options)
-    everything = {**vars(recipe.options), **given}
+    everything = {**vars(recipe.options), **given, **options}
     tracer.scopes.append((prefix, options))
     try:
         state = RuleState(tracer, prefix, options)

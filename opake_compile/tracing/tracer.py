@@ -31,6 +31,10 @@ _MATH_NAMES = "sqrt exp expm1 log log1p log2 log10 sin cos tan tanh pow"
 _MATH = {name: name for name in _MATH_NAMES.split()} | {"atan": "arctan", "fabs": "abs"}
 _MATH_LOCK = threading.RLock()
 _MOST_ROUNDS = 8
+_NO_START = (
+    "The state {0!r} is used before it is written and has no start value, so it was taken as zeros "
+    "like p. If it has another shape, give one: state.read({0!r}, init=torch.eye(len(p))), say."
+)
 
 
 def _with_inputs(graph: RuleGraph, recipe: Recipe, hypers: Hypers) -> Recipe:
@@ -135,7 +139,12 @@ def _trace_until_stable(
     for _ in range(_MOST_ROUNDS):
         graph = RuleGraph(shape, target)
         tracer = Tracer(graph, specs, graph.leaf_spec if full else NUMBER)
-        _run_once(recipe, hypers, tracer)
+        try:
+            _run_once(recipe, hypers, tracer)
+        except RuleError as error:
+            if error.__cause__ is not None and (names := tracer.unstarted - graph.writes.keys()):
+                error.args = (f"{error}\n{_NO_START.format(min(names))}",)
+            raise
         state = RuleState(tracer, "", {})
         specs = {name: state.slot_spec(spec_of(node)) for name, node in graph.writes.items()}
         for name, kind in specs.items():  # once per worker, always per worker

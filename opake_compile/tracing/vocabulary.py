@@ -19,6 +19,11 @@ def _tracer(function: str) -> Tracer:
     return tracer
 
 
+def _next_sum(tracer: Tracer) -> str:
+    tracer.graph.own_sums.append(f"sum {tracer.number('sum')}")
+    return tracer.graph.own_sums[-1]
+
+
 def direction(u: Tensor) -> Tensor:
     """Mark the value that `update_rms_clip` acts on, and return it clipped."""
     tracer = _tracer("direction")
@@ -32,7 +37,7 @@ def direction(u: Tensor) -> Tensor:
 def global_sum(x: Tensor) -> Tensor:
     """The sum of `x` over every element of every parameter that has a gradient."""
     tracer = _tracer("global_sum")
-    return as_tensor(tracer.graph.total(tracer.as_value(x), f"sum {tracer.number('sum')}"))
+    return as_tensor(tracer.graph.total(tracer.as_value(x), _next_sum(tracer)))
 
 
 def global_norm(x: Tensor) -> Tensor:
@@ -45,9 +50,7 @@ def global_norm(x: Tensor) -> Tensor:
 def global_rms(x: Tensor) -> Tensor:
     """The root mean square of `x` over the whole model."""
     tracer = _tracer("global_rms")
-    return as_tensor(
-        tracer.graph.root_mean_square(tracer.as_value(x), f"sum {tracer.number('sum')}")
-    )
+    return as_tensor(tracer.graph.root_mean_square(tracer.as_value(x), _next_sum(tracer)))
 
 
 def gaussian(like: Tensor, stddev: float | Tensor) -> Tensor:

@@ -1,0 +1,32 @@
+"""Every use of a private part of torch. A new torch release should touch this folder alone.
+
+This file and `shortcuts` are all that `import opake_compile` loads, and each name in them has a
+public stand-by. The other files drive Inductor. They are imported when a kernel is built, where
+any failure hands the step to the next back end.
+"""
+
+from opake_compile._torch.shortcuts import (
+    in_function_transform,
+    in_vmap,
+    intercept_randomness,
+    is_flat_shard,
+    is_wrapper,
+    layout_guard,
+    local_tensor,
+    outside_torch_compile,
+    register_pytree_node,
+    without_dynamo,
+)
+
+__all__ = [
+    "in_function_transform",
+    "in_vmap",
+    "intercept_randomness",
+    "is_flat_shard",
+    "is_wrapper",
+    "layout_guard",
+    "local_tensor",
+    "outside_torch_compile",
+    "register_pytree_node",
+    "without_dynamo",
+]

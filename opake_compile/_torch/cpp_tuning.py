@@ -1,0 +1,86 @@
+"""Changes to the C++ that Inductor writes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.codegen.cpp import CppKernel, CppVecKernel, CppVecOverrides, TilingSelect
+from torch._inductor.virtualized import V
+
+from opake_compile._torch.session import replaced
+
+
+@contextlib.contextmanager
+def tuned_for_cpu() -> Iterator[None]:
+    """All of the changes, for this thread."""
+    with _whole_vectors(), _sums_of_any_length(), _short_loops_stay_scalar():
+        yield
+
+
+@contextlib.contextmanager
+def _whole_vectors() -> Iterator[None]:
+    """Have C++ kernels reinterpret and number a vector at once, where Inductor goes by lanes."""
+    bitcast_by_lanes, arange_by_lanes = CppVecOverrides.to_dtype_bitcast, CppVecKernel.arange
+
+    def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+        if {dtype, src_dtype} != {torch.float32, torch.int32}:
+            return bitcast_by_lanes(x, dtype, src_dtype)
+        lane = "float" if src_dtype == torch.float32 else "int32_t"
+        memory = f"alignas(64) {lane} lanes[decltype({x})::size()]; {x}.store(lanes);"
+        return f"[&]{{ {memory} return {V.kernel._get_vec_type(dtype)}::loadu(lanes); }}()"
+
+    def arange(kernel: Any, index: Any, stride: Any) -> Any:
+        if index.dtype != torch.int32:
+            return arange_by_lanes(kernel, index, stride)
+        vector = kernel._get_vec_type(index.dtype)
+        code = f"{vector}({index}) + {vector}::arange(0, {stride})"
+        result = kernel.cse.generate(kernel.compute, code)
+        result.dtype, result.is_vec = index.dtype, True
+        return result
+
+    with (
+        replaced(CppVecOverrides, "to_dtype_bitcast", to_dtype_bitcast),
+        replaced(CppVecKernel, "arange", arange),
+    ):
+        yield
+
+
+def _sums_of_any_length() -> contextlib.AbstractContextManager[None]:
+    """Sum in blocks wherever the length is open. Inductor would choose, and guard its choice."""
+    usual = CppKernel.need_use_acc_helper
+
+    def in_blocks(kernel: Any, reduction: str, dtype: torch.dtype, *rest: Any) -> bool:
+        length: Any = math.prod(kernel.call_ranges[kernel.reduction_depth :])
+        if reduction == "sum" and dtype == torch.float32 and not length.is_number:
+            return True
+        return bool(usual(kernel, reduction, dtype, *rest))
+
+    return replaced(CppKernel, "need_use_acc_helper", in_blocks)
+
+
+@contextlib.contextmanager
+def _short_loops_stay_scalar() -> Iterator[None]:
+    """Leave a loop over a convolution's window to the C++ compiler.
+
+    Inductor would unroll it and gather lane by lane, which runs slower and takes minutes to build.
+    """
+    select = TilingSelect.select_tiling
+
+    def select_tiling(selector: Any, bodies: Any, sizes: Any) -> Any:
+        factors, loops, *_ = result = select(selector, bodies, sizes)
+        lengths = [n for group in max(sizes, key=lambda size: len(size[1])) for n in group]
+        if any(lengths[loop].is_number and lengths[loop] < 8 for loop in loops):
+            factors.clear()
+            loops.clear()
+        return result
+
+    with (
+        config.patch({"unroll_reductions_threshold": 1}),
+        replaced(TilingSelect, "select_tiling", select_tiling),
+    ):
+        yield

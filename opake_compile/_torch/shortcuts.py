@@ -1,0 +1,125 @@
+"""Questions about tensors and modes that only private parts of torch answer, or answer quickly."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _private(path: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _transform_wraps_tensors() -> bool:
+    probe = torch.zeros((), device="cpu")
+    return torch.func.debug_unwrap(probe) is not probe
+
+
+register_pytree_node = _private("torch.utils._pytree:register_pytree_node", lambda *_: None)
+in_function_transform: Callable[[], bool] = _private(
+    "torch._C:_are_functorch_transforms_active", _transform_wraps_tensors
+)
+_interpreters = _private("torch._C:_functorch.get_interpreter_stack")
+_TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards")
+_DispatchMode = _private("torch.utils._python_dispatch:TorchDispatchMode")
+_without_modes = _private(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
+_facts = operator.attrgetter("__class__", "shape", "dtype", "device", "layout")
+
+
+def in_vmap() -> bool:
+    """Whether a `torch.func.vmap` is running. If that cannot be known, any transform counts."""
+    if _interpreters is None:
+        return in_function_transform()
+    return any(level.key().name == "Vmap" for level in _interpreters() or ())
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a tensor is of a subclass that runs its own operations, and may have no memory."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    """Whether FSDP1 has flattened a parameter, of which it shows each rank a slice."""
+    return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
+
+
+def local_tensor(dtensor: Any) -> Any:
+    """A DTensor's part, without the autograd function that `to_local` goes through."""
+    part = getattr(dtensor, "_local_tensor", None)
+    return dtensor.to_local() if part is None else part
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that as many tensors have these types, sizes, strides, dtypes and devices."""
+    with contextlib.suppress(TypeError):
+        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return cast(Callable[..., bool], guards.check)
+
+    def layouts(*some: Any) -> list[Any]:
+        return [
+            isinstance(t, Tensor) and (_facts(t), t.is_sparse or t.stride(), t.is_neg())
+            for t in some
+        ]
+
+    expected = layouts(*tensors)
+    return lambda *others: layouts(*others) == expected
+
+
+def outside_torch_compile(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing Dynamo into a process that has no use for it."""
+    disabled: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not disabled:
+            if "torch._dynamo" not in sys.modules:
+                return function(*args, **kwargs)
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return cast(_Function, wrapper)
+
+
+def without_dynamo(method: _Function) -> _Function:
+    """One of torch's own methods, less the wrapper that imports Dynamo only to turn it off."""
+    wrapper_file = getattr(method, "__code__", without_dynamo.__code__).co_filename
+    return (
+        getattr(method, "__wrapped__", method) if wrapper_file.endswith("_compile.py") else method
+    )
+
+
+@contextlib.contextmanager
+def intercept_randomness(on_draw: Callable[[str], None]) -> Iterator[None]:
+    """Call `on_draw` before each torch operation that uses a random generator."""
+
+    def call(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        packet: Any = getattr(func, "overloadpacket", None)
+        packet = packet or getattr(torch.ops.aten, func.__name__, None)
+        if callable(getattr(packet, "overloads", None)):
+            overloads = [getattr(packet, name) for name in packet.overloads()]
+            if any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads):
+                on_draw(packet.__name__)
+        return func(*args, **(kwargs or {}))
+
+    if _DispatchMode is None:  # this one does not see into functions that are written in Python
+        mode = type("Mode", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})
+    else:
+        members = {"__torch_dispatch__": call, "_should_skip_dynamo": classmethod(lambda _: False)}
+        mode = type("Mode", (_DispatchMode,), members)
+    with _without_modes(), torch.autocast("cpu", enabled=False), mode():
+        yield

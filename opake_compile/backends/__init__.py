@@ -1,0 +1,1 @@
+"""Ways to run a kernel over a table of leaves: Inductor's code, `torch.compile`, or eager."""

@@ -1,0 +1,151 @@
+"""Inductor's C++ kernels under a driver that walks a table, in one call."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opake_compile.backends import cpp_build
+from opake_compile.backends.lowering import Code
+from opake_compile.backends.rows import Chunk, RowLayout, make_rows
+from opake_compile.backends.table import Launch, Table
+from opake_compile.backends.wrapper import Buffer
+
+LANGUAGE = "C++"
+_WORTH_A_THREAD = 1 << 14  # elements; waking one takes about as long as stepping them
+_HERE = Path(__file__).parent
+
+
+def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
+    """The kernels as functions of one file, and the types of each one's parameters."""
+    parts, types = [], {}
+    for name, text in code.wrapper.kernels.items():
+        head, parameters, body = re.split(r'extern "C"\s+void\s+kernel\((.*?)\)', text, flags=re.S)
+        types[name] = [p.strip().rpartition(" ")[0] for p in parameters.split(",")]
+        # Inductor's flag for a division by zero is one for all threads. Without it, they throw.
+        body = re.sub(r".*inductor_cpu_\w*integer_div_error.*\n", "", body)
+        body = body.replace("CascadeSumHelper<", "BlockSum<")
+        parts.append(f"{head.replace(cpp_build.PREFIX, '')}static void {name}({parameters}){body}")
+    return "".join(parts), types
+
+
+def _file(kernels: str, entry: str, with_noise: bool) -> str:
+    headers = ["driver.hpp", *["noise.hpp"] * with_noise]
+    texts = [(_HERE / name).read_text("utf-8") for name in headers]
+    return "\n".join([cpp_build.PREFIX, *texts, kernels, entry])
+
+
+def source(code: Code) -> str:
+    """The C++ of a stage that is a table."""
+    kernel, layout, (kernels, types) = code.kernel, RowLayout(code), _kernels(code)
+    lines = [
+        f"char* operand{at} = (char*)addresses[row[{slot}]] + row[{offset}];"
+        for at, (slot, offset) in enumerate(layout.operands)
+    ]
+    if layout.noise:
+        drawn = next(iter(layout.noise))
+        alike = {
+            f"operand{at}": 16 * operand.dtype.itemsize
+            for at, operand in enumerate(kernel.operands)
+            if kernel.split and not operand.drawn and operand.dims == kernel.operands[drawn].dims
+        }
+        starts, steps = (", ".join(map(str, part)) for part in (alike, alike.values()))
+        count = f"row[{layout.noise[drawn][4]}] / 16 - 1"
+        lines.append(f"Prefetch<{len(alike)}> prefetch{{{{{starts}}}, {{{steps}}}, {count}}};")
+    for at, (scratch, leaf, worker, start, length) in layout.noise.items():
+        operand = kernel.operands[at]
+        real = "float" if operand.dtype == torch.float32 else "double"
+        stream = f"{{(uint32_t*)operand{at}, uint64_t(row[{leaf}]), uint32_t(row[{worker}])}}"
+        lines += [
+            f"noise::draw(({real}*)(scratch + row[{scratch}]), {stream},",
+            f"            row[{start}], row[{length}], {operand.workers}, prefetch);",
+            f"operand{at} = scratch + row[{scratch}];",
+        ]
+    for call, places in zip(code.calls or (), layout.args, strict=True):
+        args = [
+            f"({kind})({'scratch' if arg.operand is None else f'operand{arg.operand}'} + row[{at}])"
+            if isinstance(arg, Buffer)
+            else f"row[{at}]"
+            for arg, kind, at in zip(call.args, types[call.kernel], places, strict=True)
+        ]
+        lines.append(f"{call.kernel}(\n        " + ",\n        ".join(args) + ");")
+    entry = (
+        "static void one_row(const int64_t* row, const int64_t* addresses, char* scratch) {\n    "
+        + "\n    ".join(lines)
+        + '\n}\n\nextern "C" const char* run(const Table* table, int threads, char* scratch) {\n'
+        "    return walk(table, threads, scratch, one_row);\n}\n"
+    )
+    return _file(kernels, entry, bool(layout.noise))
+
+
+def launches(code: Code) -> int:
+    """How many calls a table takes."""
+    return 1
+
+
+def _function(library: ctypes.CDLL, name: str, *argtypes: Any) -> Any:
+    function = getattr(library, name)
+    function.argtypes, function.restype = argtypes, ctypes.c_char_p
+    return function
+
+
+def _raise(error: bytes) -> None:
+    raise RuntimeError(f"A kernel failed: {error.decode(errors='replace').splitlines()[0]}")
+
+
+def table_launch(table: Table, code: Code, chunks: list[Chunk], addresses: Tensor) -> Launch:
+    """The one call for these chunks."""
+    if code.built is None:
+        library = cpp_build.load(source(code))
+        code.built = _function(library, "run", ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    lengths = [math.prod(chunk.sizes.values()) for chunk in chunks]
+    rows, scratch = make_rows(table, code, chunks)
+    if not table.kernel.split:  # the threads finish together if the long rows go first
+        rows = rows[np.argsort(np.negative(lengths), kind="stable")]
+    run, each = code.built, int(scratch.sum(1).max())
+    header = np.array([rows.ctypes.data, addresses.data_ptr(), *rows.shape, each], np.int64)
+    most, address = max(1, min(len(rows), sum(lengths) // _WORTH_A_THREAD)), header.ctypes.data
+
+    def launch(_: Sequence[int], keep: Any = (rows, header, addresses)) -> None:
+        threads = min(most, torch.get_num_threads())
+        memory = torch.empty(threads * each, dtype=torch.uint8, device="cpu") if each else None
+        if error := run(address, threads, None if memory is None else memory.data_ptr()):
+            _raise(error)
+
+    return launch
+
+
+def library_call(code: Code) -> Callable[[list[Any]], Any]:
+    """Inductor's own `call`, over kernels that come from our cache and not from Inductor's."""
+    kernels, types = _kernels(code)
+    entries = [
+        f'extern "C" const char* call_{name}(const int64_t* args) {{\n'
+        f"    return reporting_errors([&] {{ {name}("
+        + ", ".join(f"({kind})args[{at}]" for at, kind in enumerate(kinds))
+        + "); });\n}\n"
+        for name, kinds in types.items()
+    ]
+    library = cpp_build.load(_file(kernels, "".join(entries), False))
+
+    def caller(name: str) -> Callable[..., None]:
+        function = _function(library, f"call_{name}", ctypes.c_void_p)
+        array = ctypes.c_int64 * len(types[name])
+
+        def call(*args: Any) -> None:
+            if error := function(array(*[a if type(a) is int else a.data_ptr() for a in args])):
+                _raise(error)
+
+        return call
+
+    scope: dict[str, Any] = {name: caller(name) for name in types} | {"__name__": "stage"}
+    exec(compile(code.wrapper.rest, "<Inductor's module>", "exec"), scope)
+    call: Callable[[list[Any]], Any] = scope["call"]
+    return call

@@ -1,0 +1,92 @@
+"""Running a kernel on one leaf after another, with tensors as its operands."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opake_compile.backends.table import Launch, Table
+from opake_compile.compiler.kernels import Kernel, Sizes
+
+Body = Callable[[list[Tensor], Sizes], Any]
+"""Computes a kernel's results from its operands, and stores them."""
+
+
+def _operands(table: Table, leaf: int, count: int | None = None) -> list[Tensor]:
+    sizes, pairs = (
+        table.sizes[leaf],
+        zip(table.kernel.operands[:count], table.columns, strict=False),
+    )
+    return [operand.view(column.tensors[leaf], sizes) for operand, column in pairs]
+
+
+def launch(table: Table, bodies: dict[int, Body]) -> Launch:
+    """Run each of these leaves' bodies, if the leaf takes part in the step."""
+    kind = table.device.type if table.device.type != "meta" else "cpu"
+
+    def run(leaves: Sequence[int]) -> None:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+            for leaf in leaves:
+                if leaf in bodies:
+                    bodies[leaf](_operands(table, leaf), table.sizes[leaf])
+
+    return run
+
+
+def differentiable(table: Table) -> Launch:
+    """Put each result in the place of its destination, so that autograd and vmap can follow it."""
+    kernel = table.kernel
+
+    def run(leaves: Sequence[int]) -> None:
+        with torch.autocast(table.device.type.replace("meta", "cpu"), enabled=False):
+            for leaf in leaves:
+                values = kernel.compute(*_operands(table, leaf, kernel.inputs))
+                for value, at in zip(values, kernel.destinations, strict=True):
+                    table.columns[at].tensors[leaf] = value
+
+    return run
+
+
+def eager(kernel: Kernel) -> Body:
+    """The kernel, with torch's own operations."""
+
+    def body(operands: list[Tensor], _: Any = None) -> None:
+        for value, at in zip(kernel.compute(*operands), kernel.destinations, strict=True):
+            operands[at].copy_(value)
+
+    return body
+
+
+_COMPILED: dict[Any, Callable[..., Any]] = {}
+
+
+def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None]) -> Body:
+    """The kernel under the public `torch.compile`. It runs eagerly once that has failed."""
+    plain: Any = eager(kernel)
+    failed: list[Exception] = []
+
+    def body(operands: list[Tensor], sizes: Sizes) -> None:
+        if failed or 0 in sizes.values():
+            return plain(operands)  # type: ignore[no-any-return]
+        # Dynamo stops after 8 variants of one piece of code. It makes one for each pattern of
+        # equal sizes and of ones, so each such pattern gets a copy of the code.
+        shapes = [1, *(size for operand in operands for size in operand.shape)]
+        key = (kernel.key, operands[0].device, *map(shapes.index, shapes))
+        try:
+            if key not in _COMPILED:
+                code = plain.__code__.replace(co_name=f"stage{len(_COMPILED)}")
+                copy = types.FunctionType(code, globals(), None, (None,), plain.__closure__)
+                _COMPILED[key] = torch.compile(copy, dynamic=True, fullgraph=True)
+            _COMPILED[key]([operand.detach() for operand in operands])
+        except Exception as error:
+            if type(error) is RuntimeError and key in _COMPILED:  # it ran, and may have written
+                raise
+            failed.append(error)
+            on_failure(error)
+            plain(operands)
+
+    return body

@@ -1,0 +1,228 @@
+"""A `torch.optim.Optimizer`'s parameter groups, seen as the leaves of one model."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from opake_compile import _torch
+from opake_compile.checkpoints.values import VERSION
+from opake_compile.compiler.program import Program
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.fronts import habits
+from opake_compile.fronts.functional import Transformation
+from opake_compile.fronts.parameters import Matcher, find_parameters
+from opake_compile.fronts.trees import Path, Tree
+from opake_compile.runtime.engine import Engine
+from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.leaves import Leaf, Leaves, trainable
+from opake_compile.tracing.recipe import recipe_of
+
+RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
+PAIRED = "opake_paired"
+TRAIN_PARAM = "train_param"
+
+_params = operator.itemgetter("params")
+
+
+class Model(NamedTuple):
+    """An optimizer's parameters, from all its groups.
+
+    Attributes:
+        groups: Each parameter's group. `sizes` counts each group's parameters.
+        keys: How many keys the groups have together.
+        foreign: The groups' keys that torch would act on and the rule would not, by group.
+    """
+
+    params: list[Tensor]
+    names: list[str]
+    paths: list[Path]
+    groups: list[int]
+    sizes: list[int]
+    keys: int
+    foreign: list[tuple[int, str]]
+    matcher: Matcher
+    tree: Tree
+
+
+class GroupedOptimizer(torch.optim.Optimizer):
+    """It reads `param_groups` afresh each time, since training stacks edit them."""
+
+    def __init__(self, opt: Transformation, model: Any) -> None:
+        if recipe_of(opt) is None:
+            raise InputTypeError(
+                f"oc.compile takes a rule that was called, such as adamw(lr=1e-3); got {opt!r}."
+            )
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        is_ddp = any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in modules)
+        if is_ddp and opt.recipe.options.process_group is not None:
+            raise ConfigurationError(
+                "With process_group, each rank's gradient must stay its own, but "
+                "DistributedDataParallel sends it to the others without noise. Pass the bare model."
+            )
+        self._opt, self._inner, self._under_zero = opt, dict[str, Any](), habits.is_made_by_zero()
+        params, self._aliases, self._tree, self._twins = find_parameters(model)
+        self._reset()
+        own = {RULE: opt.recipe.name, FORMAT: VERSION, STEP: 0, TRAINING: True, PAIRED: False}
+        self._is_made = False
+        super().__init__(params, opt.recipe.defaults | own)
+        self._is_made = True
+        self._check_groups(0)
+
+    def _reset(self) -> None:
+        """Start the caches, which no copy of the optimizer carries."""
+        self._engine = Engine(self._opt.recipe)
+        self._known: Model | None = None
+        self._leaves = Leaves([], [], [])
+        self._first_group: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_opt", "_aliases", "_tree", "_twins", "_inner", "_under_zero", "_is_made")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_opt" in state:
+            self._reset()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, with hyper-parameters of their own if the group names any."""
+        if self._inner:
+            raise ConfigurationError("A base from another library takes no group after its start.")
+        if isinstance(param_group, dict):
+            self._refuse_options(param_group)
+            if self.param_groups and "param_names" not in self.param_groups[0]:
+                self._take_names(param_group)
+        _torch.without_dynamo(torch.optim.Optimizer.add_param_group)(self, param_group)
+        group = self.param_groups[-1]
+        if len(set(group["params"])) < len(group["params"]):
+            named = dict(zip(group["params"], group.get("param_names", itertools.count())))  # noqa: B905
+            group["params"] = list(named)
+            group.update({"param_names": list(named.values())} if "param_names" in group else {})
+        group.update({key: self.param_groups[0][key] for key in (STEP, TRAINING, PAIRED)})
+        if self._is_made:
+            try:
+                self._check_groups(len(self.param_groups) - 1)
+            except Exception:
+                self.param_groups.pop()
+                raise
+
+    def _refuse_options(self, group: dict[str, Any]) -> None:
+        for option in group.keys() & vars(self._opt.recipe.options):
+            raise ConfigurationError(f"{option} holds for a whole optimizer, not for a group.")
+
+    def _take_names(self, group: dict[str, Any]) -> None:
+        """Torch wants names in all groups or in none, and ours are kept beside the groups."""
+        if not isinstance(group.get("params"), (Tensor, set, type(None))):
+            items = list(group["params"])
+            named = [item for item in items if isinstance(item, tuple)]
+            self._aliases |= {name: p for name, p in named if name not in self._aliases}
+            group["params"] = [item[1] if isinstance(item, tuple) else item for item in items]
+
+    def _check_groups(self, first: int) -> None:
+        """Trace the rule for the groups from this one on, so that a fault shows at once."""
+        new = {param for group in self.param_groups[first:] for param in group["params"]}
+        programs = self._programs(lambda param: param.requires_grad and param in new)
+        self._check_shares(programs)
+        groups = range(first, len(self.param_groups))
+        self._engine.check(self._hypers(), [program for _, _, program in programs], groups)
+        for param in (param for group in self.param_groups[first:] for param in group["params"]):
+            self.state[param].setdefault("step", 0)
+
+    def _check_shares(self, programs: list[tuple[int, Leaf, Program]]) -> None:
+        params = self._model().params
+        shares = ((leaf, program, params[at]) for at, leaf, program in programs)
+        habits.check_shares(self._opt.recipe, shares, self._under_zero)
+
+    def _model(self) -> Model:
+        groups, known = self.param_groups, self._known
+        lists = list(map(_params, groups))
+        if (
+            known is None
+            or groups[0] is not self._first_group
+            or known.keys != sum(map(len, groups))
+            or set(map(type, lists)) != {list}
+            or known.sizes != list(map(len, lists))
+            or not all(map(operator.is_, itertools.chain.from_iterable(lists), known.params))
+        ):
+            known = self._known = self._read_groups()
+        for group, key in known.foreign:
+            habits.check_off(groups[group], key, self._opt.recipe)
+        return known
+
+    def _read_groups(self) -> Model:
+        groups, known = self.param_groups, self._known
+        own = {
+            key: groups[0].get(key, self._first_group.get(key, off)) for key, off in _OWN.items()
+        }
+        defaults = {k: v for k, v in self.defaults.items() if k != "differentiable"} | own
+        for group in groups:  # one that was put there by hand lacks what `add_param_group` adds
+            self._refuse_options(group)
+            if type(group["params"]) is not list:
+                given = group["params"]
+                group["params"] = [given] if isinstance(given, Tensor) else list(given)
+            group.update({k: v for k, v in defaults.items() if k not in group})
+        self._first_group = groups[0]
+        params = [param for group in groups for param in group["params"]]
+        sizes = [len(group["params"]) for group in groups]
+        numbers = [number for number, size in enumerate(sizes) for _ in range(size)]
+        foreign = [
+            (at, key)
+            for at, group in enumerate(groups)
+            for key in habits.foreign_keys(group, self._opt.recipe)
+        ]
+        keys = sum(map(len, groups))
+        if known and known.sizes == sizes and all(map(operator.is_, params, known.params)):
+            return known._replace(keys=keys, foreign=foreign)
+        if known is not None:
+            self._follow_swaps(known, params)
+        given = {id(param): name for name, param in reversed(self._aliases.items())}
+        for group in groups:
+            given.update(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
+        names = [given.get(id(param), str(at)) for at, param in enumerate(params)]
+        if len(set(names)) < len(names):  # names key the noise, so they must differ
+            names = [f"{at}.{name}" for at, name in enumerate(names)]
+        matcher, tree = Matcher(params, names, self._aliases), Tree([0] * len(params))
+        self._leaves = Leaves([], [], [])
+        paths: list[Path] = [(name,) for name in names]
+        return Model(params, names, paths, numbers, sizes, keys, foreign, matcher, tree)
+
+    def _follow_swaps(self, known: Model, params: list[Tensor]) -> None:
+        """A parameter that took another's place takes its name. One that left is forgotten."""
+        present, before = set(params), set(known.params)
+        heirs = {
+            old: new
+            for old, new in zip(known.params, params, strict=False)
+            if old not in present and new not in before and len(params) == len(known.params)
+        }
+        self._aliases = {name: heirs.get(param, param) for name, param in self._aliases.items()}
+        for param in before - present:
+            if self.state.get(param) == {"step": 0}:
+                del self.state[param]
+        for param in present - before:
+            self.state.setdefault(param, {}).setdefault("step", 0)
+
+    def _hypers(self) -> Hyperparameters:
+        self._model()
+        return self._engine.resolve(self.param_groups, self.param_groups[0][STEP])
+
+    def _described(self, wanted: Callable[[Tensor], Any]) -> Leaves:
+        model = self._model()
+        params = [p if not is_lazy(p) and wanted(p) else None for p in model.params]
+        return Leaves(model.names, model.groups, trainable(model.names, params))
+
+    def _programs(self, wanted: Callable[[Tensor], Any]) -> list[tuple[int, Leaf, Program]]:
+        return self._engine.leaf_programs(self._described(wanted), self._hypers(), in_place=True)
+
+    def _has_started(self, param: Tensor) -> bool:
+        state = self.state.get(param, {})
+        return torch.is_tensor(state.get("step")) or bool(state.get("step"))
+
+
+_OWN = {STEP: 0, TRAINING: True, PAIRED: False}

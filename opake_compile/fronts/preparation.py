@@ -1,0 +1,105 @@
+"""What both fronts do between finding a step's tensors and handing them to the runtime."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opake_compile import _torch
+from opake_compile.compiler.kernels import Mode
+from opake_compile.errors import ConfigurationError
+from opake_compile.fronts import foreign, gradients
+from opake_compile.fronts.trees import Path, Tree
+from opake_compile.runtime.engine import Engine
+from opake_compile.runtime.hyperparameters import Group
+from opake_compile.runtime.inputs import GRAD, PARAM, SQUARES, Inputs
+from opake_compile.runtime.leaves import Leaves
+from opake_compile.runtime.schedule import Schedule
+from opake_compile.runtime.state import StateColumns
+
+
+class Request(NamedTuple):
+    """A step as a front has found it. Lists have an entry for each leaf.
+
+    Attributes:
+        streams: The gradients and their squares as lists, and σ as it was given.
+        paths: Where each leaf's gradient was, by which a σ for each leaf is looked up.
+        step: The number of steps before this one.
+        paired: Whether any of them brought a paired stream.
+        inner: The states of bases from other libraries, which take trees of the shape of `tree`.
+    """
+
+    leaves: Leaves
+    streams: gradients.Streams
+    paths: Sequence[Path]
+    params: list[Any] | None
+    groups: Sequence[Group]
+    state: StateColumns
+    step: int
+    paired: bool
+    inner: dict[str, Any]
+    tree: Tree
+
+
+@dataclass
+class Prepared:
+    """A step that has been checked and planned. `paired` and `inner` are as they will be after."""
+
+    schedule: Schedule
+    inputs: Inputs
+    paired: bool
+    inner: dict[str, Any]
+
+
+def prepare(
+    engine: Engine,
+    request: Request,
+    mode: Mode,
+    read_state: Callable[[Schedule], None] | None = None,
+) -> Prepared:
+    """Check a step's inputs and find its schedule. `read_state` then fills in its state."""
+    leaves, streams, workers = request.leaves, request.streams, engine.recipe.options.workers
+    tensors = {GRAD: leaves.checked(GRAD, "gradient", streams.grads, workers)}
+    if request.params is not None:
+        tensors[PARAM] = request.params
+    if streams.squares is not None:
+        for name, grad, square in zip(leaves.names, streams.grads, streams.squares, strict=True):
+            if grad is not None and square is None:
+                raise ConfigurationError(f"{name!r} has a gradient, but no squared gradient.")
+        tensors[SQUARES] = leaves.checked(SQUARES, "squared gradient", streams.squares, workers)
+    sigma = gradients.sigmas(streams.sigma, request.paths, streams.grads)
+    hypers = engine.resolve(request.groups, request.step)
+    inputs = Inputs(tensors, sigma, hypers, request.state, request.step, request.paired)
+    if mode != Mode.IN_PLACE and _is_differentiated(inputs):
+        mode = Mode.DIFFERENTIABLE
+    schedule, inner = engine.schedule(leaves, inputs, mode), request.inner
+    if request.step == 0:
+        gradients.warn_about_sigma(schedule.programs, streams)
+    if read_state is not None:
+        read_state(schedule)
+    if schedule.has_bases:
+        with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
+            inner = foreign.run_bases(schedule, inputs, inner, request.tree, workers)
+    return Prepared(schedule, inputs, request.paired or SQUARES in tensors, inner)
+
+
+def _is_differentiated(inputs: Inputs) -> bool:
+    """Parameters do not count: every `nn.Parameter` requires grad, and few want it followed."""
+    if _torch.in_function_transform():
+        return True
+    values = itertools.chain(
+        inputs.tensors[GRAD],
+        inputs.tensors.get(SQUARES, ()),
+        inputs.sigma if isinstance(inputs.sigma, list) else [inputs.sigma],
+        *inputs.hypers.numbers.values(),
+        *(column for name, column in inputs.state.columns.items() if name != "step"),
+    )
+    return torch.is_grad_enabled() and any(
+        type(value) is not float and isinstance(value, Tensor) and value.requires_grad
+        for value in values
+    )

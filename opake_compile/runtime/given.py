@@ -1,0 +1,75 @@
+"""Bringing a step's gradients, parameters and state into the form that a bucket's kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from opake_compile import _torch
+from opake_compile.compiler.kernels import Mode
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph.host import Source
+from opake_compile.runtime.allocation import allocate
+from opake_compile.runtime.bucket import Bucket
+from opake_compile.runtime.inputs import PARAM, Inputs
+from opake_compile.runtime.sharding import local
+from opake_compile.runtime.state import as_held, initial_state, shaped
+
+
+def start_state(bucket: Bucket, inputs: Inputs, active: Sequence[int]) -> None:
+    """Give these leaves whatever state they lack."""
+    params, is_followed = inputs.tensors.get(PARAM), bucket.mode == Mode.DIFFERENTIABLE
+    steps = inputs.state.columns["step"]
+    for name in bucket.program.slots:
+        column = inputs.state.column(name)
+        for at in active:
+            leaf, index = bucket.leaves[at], bucket.indices[at]
+            value = column[index]
+            if value is None or (is_followed and params and steps[index] == 0):
+                param, hypers = params[index] if params else None, inputs.hypers[leaf.group]
+                start = initial_state(bucket.program, name, leaf, param, hypers, bucket.workers)
+                if value is None:
+                    inputs.state.put(name, [index], [start])
+                elif isinstance(start, Tensor) and start.requires_grad:
+                    # `init` keeps no history, so the path from the parameters is joined up here.
+                    inputs.state.put(name, [index], [value + (start - start.detach())])
+
+
+def _lies_as(tensor: Tensor, strides: Sequence[int]) -> bool:
+    if tensor.stride() == strides or not tensor.numel():
+        return True
+    return all(
+        n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)
+    )
+
+
+def conformed(
+    bucket: Bucket, inputs: Inputs, source: Source, active: Sequence[int]
+) -> list[Tensor]:
+    """These leaves' tensors, each copied if need be. A copy of state replaces it for good."""
+    (role, name), spec, dtype = source, bucket.specs[source], bucket.operands[source].dtype
+    column, result = inputs.state.columns[name] if role == "state" else inputs.tensors[source], []
+    for at in active:
+        leaf, index = bucket.leaves[at], bucket.indices[at]
+        tensor, (shape, strides) = local(column[index]), shaped(leaf, spec, bucket.workers)
+        if not isinstance(tensor, Tensor) or tensor.shape != shape or _torch.is_wrapper(tensor):
+            found = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise ConfigurationError(
+                f"The state {name!r} of {leaf.name!r} must be a tensor of shape {shape}; got "
+                f"{found}. The parameter or the state has changed since the first step."
+            )
+        if bucket.mode == Mode.DIFFERENTIABLE:
+            tensor = tensor.to(leaf.device, dtype)
+        elif (
+            tensor.dtype != dtype
+            or tensor.device != leaf.device
+            or tensor.is_sparse
+            or tensor.is_neg()
+            or not _lies_as(tensor, strides)
+        ):
+            tensor = allocate(shape, dtype, leaf.device, strides).copy_(tensor.detach().to_dense())
+            if role == "state":
+                inputs.state.put(name, [index], [as_held(leaf, spec, tensor)])
+        result.append(tensor)
+    return result

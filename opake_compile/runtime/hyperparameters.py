@@ -1,0 +1,119 @@
+"""The hyper-parameters of all groups at one step, read again only where they have changed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opake_compile.graph.host import Number, Source
+from opake_compile.tracing.recipe import Hypers, Recipe
+
+Group = Mapping[str, Any]
+_FROZEN = {float, int, bool, str, type(None)}
+
+
+class _Setting(NamedTuple):
+    """One key, in every group. `Hypers` explains the fields.
+
+    Attributes:
+        given: The objects in the groups, if none of them can change without being replaced.
+    """
+
+    given: list[Any] | None
+    values: list[Any]
+    numbers: dict[Source, list[Number]]
+    readable: dict[Source, list[Number]]
+    structure: tuple[Any, ...]
+
+
+def _is_frozen(value: Any) -> bool:
+    return type(value) in _FROZEN or (type(value) is tuple and all(map(_is_frozen, value)))
+
+
+def _read(recipes: Sequence[Recipe], key: str, given: list[Any], step: int) -> _Setting:
+    if set(map(type, given)) == {float} and min(given) >= 0 and not math.isnan(sum(given)):
+        numbers: dict[Source, list[Number]] = {("hyper", key): given}
+        return _Setting(given, given, numbers, numbers, ((float,),) * len(given))
+    values = given
+    is_clip = any(r.addresses.get(key, ("",))[-1] == "update_rms_clip" for r in set(recipes))
+    if is_clip and any(value is not None for value in given):
+        # A group that is not clipped still counts in the RMS of the others.
+        values = [math.inf if value is None else value for value in given]
+    known: dict[tuple[Recipe, int], Hypers] = {}
+    for recipe, value in zip(recipes, values, strict=True):
+        if (recipe, id(value)) not in known:
+            known[recipe, id(value)] = (
+                recipe.resolve({key: value}, step, [key])
+                if key in recipe.addresses
+                else Hypers({key: None}, {}, {}, ())
+            )
+    each = [known[recipe, id(value)] for recipe, value in zip(recipes, values, strict=True)]
+    sources = {source for hypers in known.values() for source in hypers.numbers}
+    return _Setting(
+        given if all(map(_is_frozen, given)) else None,
+        [hypers.values[key] for hypers in each],
+        {source: [hypers.numbers.get(source, 0.0) for hypers in each] for source in sources},
+        {source: [hypers.readable.get(source, 0.0) for hypers in each] for source in sources},
+        tuple([hypers.structure for hypers in each]),
+    )
+
+
+class Hyperparameters:
+    """What the groups held at some step. `at` gives the same object while nothing changes.
+
+    Attributes:
+        recipes: The rule of each group.
+        numbers: For each input of a graph, its value in each group. So is `readable`.
+        structure: What the traces depend on besides those.
+    """
+
+    def __init__(
+        self,
+        recipes: Sequence[Recipe],
+        groups: Sequence[Group],
+        step: int,
+        last: Hyperparameters | None = None,
+    ) -> None:
+        self.recipes = recipes
+        if last is None:
+            getters = {recipe: operator.itemgetter(*recipe.addresses) for recipe in recipes}
+            self._getters = [getters[recipe] for recipe in recipes]
+            self._keys = list({key: None for recipe in getters for key in recipe.addresses})
+        else:
+            self._getters, self._keys = last._getters, last._keys
+        self._settings: dict[str, _Setting] = {}
+        self.numbers: dict[Source, list[Number]] = {}
+        self.readable: dict[Source, list[Number]] = {}
+        for key in self._keys:
+            given, setting = [group.get(key) for group in groups], last and last._settings[key]
+            if not (setting and setting.given and all(map(operator.is_, given, setting.given))):
+                setting = _read(recipes, key, given, step)
+            self._settings[key] = setting
+            self.numbers.update(setting.numbers)
+            self.readable.update(setting.readable)
+        self.structure = tuple([setting.structure for setting in self._settings.values()])
+        is_frozen = all(setting.given for setting in self._settings.values())
+        self._given = self._all_of(groups) if is_frozen else None
+        self._by_group: dict[int, Hypers] = {}
+
+    def _all_of(self, groups: Sequence[Group]) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(operator.call, self._getters, groups)))
+
+    def at(self, groups: Sequence[Group], step: int) -> Hyperparameters:
+        """The hyper-parameters of as many groups, with the same rules, at another step."""
+        if self._given and all(map(operator.is_, self._all_of(groups), self._given)):
+            return self
+        return Hyperparameters(self.recipes, groups, step, self)
+
+    def __len__(self) -> int:
+        return len(self.recipes)
+
+    def __getitem__(self, group: int) -> Hypers:
+        if group not in self._by_group:
+            recipe = self.recipes[group]
+            values = {key: self._settings[key].values[group] for key in recipe.addresses}
+            self._by_group[group] = recipe.resolve(values, 0)
+        return self._by_group[group]

@@ -1,0 +1,38 @@
+"""What a front hands the runtime for one step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from opake_compile.graph.host import Number, Source
+from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.state import StateColumns
+
+GRAD: Source = ("grad", None)
+PARAM: Source = ("param", None)
+SQUARES: Source = ("squares", None)
+
+
+@dataclass
+class Inputs:
+    """One step's inputs. Lists have an entry for each leaf.
+
+    Attributes:
+        tensors: The gradients, and the parameters and further streams if there are any.
+        sigma: One for all leaves, or a list.
+        state: The step edits it, and the front keeps it only if all goes well.
+        step: The optimizer's count of the steps before this one.
+        after_pair: The state has taken a paired stream before.
+        keys: For each stream of noise that a pass added, its 32 bytes.
+        numbers: For each input with the role "given", its value.
+    """
+
+    tensors: dict[Source, list[Any]]
+    sigma: Number | list[Number]
+    hypers: Hyperparameters
+    state: StateColumns
+    step: int
+    after_pair: bool = False
+    keys: dict[Any, bytes] = field(default_factory=dict)
+    numbers: dict[str, Number] = field(default_factory=dict)

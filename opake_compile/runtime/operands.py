@@ -1,0 +1,219 @@
+"""Keeping a bucket's columns up to date from step to step."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opake_compile import _torch
+from opake_compile.compiler.kernels import PLACE, Mode
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph.host import Number, Source
+from opake_compile.runtime import given, own_operands
+from opake_compile.runtime.bucket import Bucket, picker
+from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.scalars import Scalars
+from opake_compile.runtime.sharding import local
+from opake_compile.runtime.state import as_held, shaped
+
+
+class Operands:
+    """The addresses and tensors of one bucket.
+
+    Attributes:
+        active: The places in the bucket of the leaves that take part in this step.
+        indices: Their places in the model.
+        pointers: The address of each tensor that the step brought for them, column by column.
+    """
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket, self.scalars = bucket, Scalars(bucket)
+        self._is_followed = bucket.mode == Mode.DIFFERENTIABLE
+        self._everyone = list(range(len(bucket.leaves)))
+        self._from_model = picker(bucket.indices)
+        by_role = [(source[0], source) for source in bucket.columns]
+        self._made = [source for role, source in by_role if role in ("kept", "new")]
+        self._keys = {s: bucket.arguments.reserve(4) for role, s in by_role if role == "noise"}
+        self._packings: dict[Source, own_operands.Packing] = {}
+        self._guard: Callable[..., bool] | None = None
+        self.active: list[int] = []
+        self.pointers: list[int] = []
+
+    def addresses(self, source: Source) -> np.ndarray:
+        """The part of the vector of addresses that is a column's."""
+        slot = self.bucket.columns[source].slot
+        return self.bucket.arguments.host[slot : slot + len(self._everyone)]
+
+    def open(self) -> None:
+        """Make what stays the same from step to step."""
+        bucket, count = self.bucket, len(self._everyone)
+        self.scalars.open()
+        first, host = bucket.columns[bucket.given[0]].slot, bucket.arguments.host
+        self._given = host[first : first + count * len(bucket.given)].reshape(-1, count)
+        self._flags = host[bucket.flags.slot : bucket.flags.slot + count]
+        for source, word in self._keys.items():
+            self.addresses(source)[:] = 0 if self._is_followed else bucket.arguments.address(word)
+        if not self._is_followed:
+            self._packings = {s: own_operands.Packing(bucket, s) for s in self._made}
+            self._place_constants()
+
+    def _place_constants(self) -> None:
+        bucket, device = self.bucket, self.bucket.leaf.device
+        for source, column in bucket.columns.items():
+            if source[0] == "constant":
+                constant = bucket.program.graph.constants[source[1]]
+                constant = constant.to(device, bucket.operands[source].dtype).contiguous()
+                column.tensors = [constant] * len(self._everyone)
+                self.addresses(source)[:] = 0 if self._is_followed else constant.data_ptr()
+        places, firsts = own_operands.places(bucket) if bucket.program.rounds else ([0], [0])
+        table = torch.tensor(places, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+        firsts = firsts * (len(self._everyone) // len(firsts))
+        bucket.columns[PLACE].tensors = list(map({at: table[at] for at in firsts}.get, firsts))
+        if not self._is_followed:
+            self.addresses(PLACE)[:] = table.data_ptr() + 4 * np.array(firsts)
+
+    def select(self, inputs: Inputs, everyone: bool) -> None:
+        """Find the leaves that take part."""
+        active = self._everyone
+        if not everyone:
+            grads = self._from_model(inputs.tensors[GRAD])
+            active = [at for at, grad in enumerate(grads) if grad is not None]
+        if active is not self.active and active != self.active:
+            self.is_whole = len(active) == len(self._everyone)
+            self.active = active = self._everyone if self.is_whole else active
+            self._own, self._rows = picker(active), slice(None) if self.is_whole else active
+            self.indices = self._own(self.bucket.indices)
+            self._pick, self.elements = picker(self.indices), sum(self._own(self.bucket.elements))
+            self._flags[:] = 0
+            self._flags[self._rows] = 1
+            self._guard, self.pointers = None, []
+
+    def load(self, inputs: Inputs) -> bool:
+        """Take the step's tensors, and give whether any lies elsewhere than at the last step."""
+        bucket, pick, state = self.bucket, self._pick, inputs.state.columns
+        columns = [
+            pick(state[source[1]] if source[0] == "state" else inputs.tensors[source])
+            for source in bucket.given
+        ]
+        if bucket.leaf.sharding is not None and not self._is_followed:
+            columns = [[local(tensor, quickly=True) for tensor in column] for column in columns]
+        tensors = list(itertools.chain.from_iterable(columns))
+        is_started = True
+        for name in bucket.program.host_state:
+            is_started = is_started and type(None) not in set(map(type, pick(state[name])))
+        if not (is_started and self._guard is not None and self._guard(*tensors)):
+            columns = self._conform(inputs)
+            tensors = list(itertools.chain.from_iterable(columns))
+        for source, column in zip(bucket.given, columns, strict=True):
+            by_place = column if self.is_whole else dict(zip(self.active, column, strict=True))
+            bucket.columns[source].tensors = by_place
+        if self._is_followed:
+            return False
+        pointers = list(map(Tensor.data_ptr, tensors))
+        if pointers == self.pointers:
+            return False
+        if 0 in pointers and bucket.leaf.device.type != "meta":
+            self._refuse_without_memory(tensors, pointers)
+        self._given[:, self._rows] = np.array(pointers, np.int64).reshape(len(columns), -1)
+        self.pointers = pointers
+        return True
+
+    def _conform(self, inputs: Inputs) -> list[Sequence[Any]]:
+        bucket = self.bucket
+        with torch.inference_mode(False), torch.set_grad_enabled(self._is_followed):
+            given.start_state(bucket, inputs, self.active)
+            columns = [given.conformed(bucket, inputs, s, self.active) for s in bucket.given]
+        if not self._is_followed:
+            self._guard = _torch.layout_guard(list(itertools.chain.from_iterable(columns)))
+        return list(columns)
+
+    def _refuse_without_memory(self, tensors: list[Tensor], pointers: list[int]) -> None:
+        for at, (tensor, pointer) in enumerate(zip(tensors, pointers, strict=True)):
+            if not pointer and tensor.numel():
+                (role, name), leaf = self.owner(at)
+                what = {"grad": "gradient", "state": f"state {name!r}"}.get(role, "tensor")
+                raise ConfigurationError(
+                    f"The {what} of {self.bucket.leaves[leaf].name!r} has no memory. Its storage "
+                    "was freed or offloaded; bring it back before the step."
+                )
+
+    def owner(self, at: int) -> tuple[Source, int]:
+        """The column and the leaf that one of the `pointers` belongs to."""
+        column, row = divmod(at, len(self.active))
+        return self.bucket.given[column], self.active[row]
+
+    def prepare(self, inputs: Inputs, shared: dict[Source, Number]) -> None:
+        """Compute the scalars, and find memory for what the stages make."""
+        bucket = self.bucket
+        self.scalars.compute(inputs, shared, self._rows, self._own, self._pick)
+        if self._is_followed:
+            self._place_constants()
+        for source in self._made:
+            if self._is_followed:
+                bucket.columns[source].tensors = {}
+                continue
+            packed = self._packings[source].allocate(self.addresses(source))
+            bucket.columns[source].tensors = packed
+            if source[0] == "kept" and not self.is_whole:
+                packed.flat.zero_()
+        for source, word in self._keys.items():
+            key, column = inputs.keys[source[1]], bucket.columns[source]
+            bucket.arguments.host[word : word + 4] = np.frombuffer(key, np.int64)
+            column.tensors = own_operands.Noise(bucket, source, key)
+            if not bucket.operands[source].drawn and not self._is_followed:
+                column.tensors = {at: column.tensors[at] for at in self.active}
+                self.addresses(source)[self._rows] = [t.data_ptr() for t in column.tensors.values()]
+
+    def commit(self, inputs: Inputs, updates: list[Any]) -> None:
+        """After the stage that writes, hand its results to the state and the caller."""
+        bucket, state = self.bucket, inputs.state
+        self.scalars.commit(inputs, self.indices)
+        if bucket.mode == Mode.IN_PLACE and not bucket.leaf.dense:
+            with torch.no_grad():
+                for at, param in zip(self.active, self._pick(inputs.tensors[PARAM]), strict=True):
+                    local(param, quickly=True).copy_(bucket.columns[PARAM].tensors[at])
+        for source in self._made:
+            role, name = source
+            if role == "new" and name is None:
+                for index, update in zip(
+                    self.indices, self._own(self._made_for(source)), strict=True
+                ):
+                    updates[index] = update
+            elif role == "new":
+                self._replace_state(inputs, name, self._made_for(source))
+        for ring in bucket.program.rings:
+            aged = [self._pick(state.columns[name]) for name in (ring[-1], *ring[:-1])]
+            for name, values in zip(ring, aged, strict=True):
+                state.put(name, self.indices, values)
+
+    def _made_for(self, source: Source) -> list[Any]:
+        bucket, spec, made = self.bucket, self.bucket.specs[source], self.bucket.columns[source]
+        if self._is_followed:
+            shapes = [shaped(leaf, spec, bucket.workers)[0] for leaf in bucket.leaves]
+            return [
+                made.tensors[at].reshape(s) if at in made.tensors else None
+                for at, s in enumerate(shapes)
+            ]
+        views: list[Tensor] = made.tensors.views()
+        if bucket.leaf.sharding is None:
+            return views
+        return [as_held(leaf, spec, view) for leaf, view in zip(bucket.leaves, views, strict=True)]
+
+    def _replace_state(self, inputs: Inputs, name: str, new: list[Any]) -> None:
+        if not self.is_whole:  # the others move too, or each would keep an old allocation alive
+            old = self._from_model(inputs.state.columns[name])
+            for at in set(self._everyone).difference(self.active):
+                is_moved = new[at] is not None and torch.is_tensor(old[at])
+                is_moved = is_moved and old[at].shape == new[at].shape and not old[at].requires_grad
+                new[at] = new[at].copy_(old[at]) if is_moved else old[at]
+        inputs.state.put(name, self.bucket.indices, new)
+
+    def release(self) -> None:
+        """Let go of the step's tensors."""
+        for source in (*self.bucket.given, *self._made, *self._keys):
+            self.bucket.columns[source].tensors = None

@@ -1,0 +1,91 @@
+"""The operands that the runtime makes itself: packed results, places for rounding, and noise."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opake_compile.backends import noise
+from opake_compile.compiler.rounding import first_place
+from opake_compile.graph import marks
+from opake_compile.graph.host import Source
+from opake_compile.runtime.allocation import Pool
+from opake_compile.runtime.bucket import Bucket
+from opake_compile.runtime.state import shaped
+
+
+class Packing:
+    """How one value for each of a bucket's leaves lies in one allocation."""
+
+    def __init__(self, bucket: Bucket, source: Source) -> None:
+        self.dtype, self.device = bucket.operands[source].dtype, bucket.leaf.device
+        pairs = [shaped(leaf, bucket.specs[source], bucket.workers) for leaf in bucket.leaves]
+        self.shapes, self.strides = zip(*pairs, strict=True)
+        # A GPU loads faster from aligned addresses. What is sent has no gaps, which would leak.
+        is_sent = getattr(source[1], "target", None) in marks.EXCHANGES
+        unit = 1 if is_sent or self.device.type == "cpu" else 16
+        sizes = [-(-math.prod(shape) // unit) * unit for shape in self.shapes]
+        *self.offsets, self._total = [0, *itertools.accumulate(sizes)]
+        self._bytes = np.array(self.offsets) * self.dtype.itemsize
+        self._pool = Pool(2)
+
+    def allocate(self, addresses: np.ndarray) -> Packed:
+        """Uninitialized memory. Each leaf's address goes into `addresses`."""
+        flat = self._pool.allocate((self._total,), self.dtype, self.device)
+        np.add(self._bytes, flat.data_ptr(), out=addresses)
+        return Packed(self, flat)
+
+
+class Packed:
+    """Such an allocation. A leaf's view is made only if someone asks for it."""
+
+    def __init__(self, packing: Packing, flat: Tensor) -> None:
+        self._packing, self.flat = packing, flat
+
+    def __getitem__(self, at: int) -> Tensor:
+        packing = self._packing
+        return self.flat.as_strided(packing.shapes[at], packing.strides[at], packing.offsets[at])
+
+    def views(self) -> list[Tensor]:
+        """Every leaf's."""
+        packing = self._packing
+        return list(map(self.flat.as_strided, packing.shapes, packing.strides, packing.offsets))
+
+
+def places(bucket: Bucket) -> tuple[np.ndarray, list[int]]:
+    """The count of the first element of each row that writes, and each leaf's first row."""
+    table, result, firsts = bucket.tables[-1], list[int](), []
+    for index, sizes in zip(bucket.indices, table.sizes, strict=True):
+        unit = math.prod(size for name, size in sizes.items() if name != table.kernel.split)
+        firsts.append(len(result))
+        result += [first_place(index) + start * unit for start, _ in table.kernel.chunks(sizes)]
+    return np.array(result, np.int64).astype(np.int32), firsts
+
+
+class Noise:
+    """A stream's noise for each leaf, for the back ends that take it as a tensor."""
+
+    def __init__(self, bucket: Bucket, source: Source, key: bytes) -> None:
+        self._bucket, self._spec, self._key = bucket, bucket.specs[source], key
+        self._operand = bucket.operands[source]
+
+    def __getitem__(self, at: int) -> Tensor:
+        leaf, place, operand = self._bucket.leaves[at], self._bucket.noise[at], self._operand
+        shape = shaped(leaf, self._spec, self._bucket.workers)[0]
+        if leaf.device.type == "meta" or 0 in shape:
+            return torch.empty(shape, dtype=operand.dtype, device=leaf.device)
+        if operand.drawn or leaf.sharding is None:
+            count = math.prod(shape) // operand.workers
+            workers = [place._replace(worker=place.worker + n) for n in range(operand.workers)]
+            parts = [noise.draw(self._key, own, count, operand.dtype) for own in workers]
+            result = (torch.cat(parts) if len(parts) > 1 else parts[0]).view(shape)
+        else:  # this process's elements are scattered over the leaf
+            whole: Sequence[int] = self._spec.shape_for(leaf.shape)
+            drawn = noise.draw(self._key, place._replace(start=0), math.prod(whole), operand.dtype)
+            result = leaf.sharding.of(self._spec).part(drawn.view(whole)).contiguous()
+        return result.to(leaf.device, non_blocking=True)

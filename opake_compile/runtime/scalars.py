@@ -1,0 +1,161 @@
+"""The numbers that the host computes for a bucket, for all its leaves at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opake_compile.compiler.kernels import INTEGERS, SCALARS, Mode
+from opake_compile.compiler.rounding import rounding_seed
+from opake_compile.graph.host import Number, Numbers, Source, as_tensor
+from opake_compile.runtime.bucket import Bucket, Pick
+from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.inputs import Inputs
+
+_PLAIN = {float, int}
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
+_STEP: Source = ("step", None)
+_SIGMA: Source = ("sigma", None)
+
+
+def gather(values: Sequence[Any]) -> Numbers:
+    """One number if all are the same, and else a vector. A tensor on a device is never read."""
+    first = values[0]
+    if not set(map(type, values)) <= _PLAIN:
+        tensors = [v for v in values if isinstance(v, Tensor) and (v.requires_grad or not v.is_cpu)]
+        if torch.is_tensor(first) and in_transform(values):
+            tensors = [v for v in values if isinstance(v, Tensor)]
+        if not tensors:
+            return gather(list(map(float, values)))
+        if all(value is first for value in values):
+            return tensors[0]
+        return torch.stack([as_tensor(v, torch.float64, tensors[0].device) for v in values])
+    same: float = first
+    return same if values.count(first) == len(values) else np.array(values, np.float64)
+
+
+def in_transform(values: Sequence[Any]) -> bool:
+    """Whether any is a tensor that `torch.func` is following."""
+    return any(torch.is_tensor(v) and torch.func.debug_unwrap(v) is not v for v in values)
+
+
+def spread(value: Numbers, count: int, kind: type = float) -> list[Any]:
+    """The inverse of `gather`."""
+    if isinstance(value, Tensor):
+        return list(value.unbind()) if value.ndim else [value] * count
+    return value.astype(kind).tolist() if type(value) is np.ndarray else [kind(value)] * count
+
+
+def settings(
+    bucket: Bucket, sources: Iterable[Source], by_group: Mapping[Source, list[Number]], pick: Pick
+) -> dict[Source, Numbers]:
+    """Those of some inputs that are hyper-parameters or sizes, for the leaves that are picked."""
+    result = {}
+    for source in sources:
+        if source[0] == "size":
+            result[source] = gather([leaf.shape[source[1]] for leaf in pick(bucket.leaves)])
+        elif source[0] == "hyper":
+            values = by_group[source]
+            is_shared = len(values) == 1 or bucket.leaves[0].group == bucket.leaves[-1].group
+            leaves = bucket.leaves[:1] if is_shared else pick(bucket.leaves)
+            result[source] = gather([values[leaf.group] for leaf in leaves])
+    return result
+
+
+class Scalars:
+    """A bucket's two tables of numbers, with a row for each leaf."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket, self._program, count = bucket, bucket.program, len(bucket.leaves)
+        self._places = {}
+        for source in (SCALARS, INTEGERS):
+            (width,), dtype = bucket.operands[source].shape({}), bucket.operands[source].dtype
+            words = -(-count * width * dtype.itemsize // 8)
+            self._places[source] = bucket.arguments.reserve(words), words, width, dtype
+        self._host: dict[Source, np.ndarray] = {}
+        self._uses_sigma = _SIGMA in self._program.numbers.sources
+        self._for: tuple[Hyperparameters | None, Any] = None, None
+        self._settings: dict[Source, Numbers] = {}
+        self._numbers: list[Any] = []
+        self._steps: Numbers = 0
+        self._on_device = False
+
+    def open(self) -> None:
+        """Take their places among the arguments."""
+        bucket, arguments, count = self._bucket, self._bucket.arguments, len(self._bucket.leaves)
+        for source, (first, words, width, dtype) in self._places.items():
+            host = arguments.host[first : first + words].view(_NUMPY[dtype])
+            self._host[source] = host[: count * width].reshape(count, width)
+            if bucket.mode != Mode.DIFFERENTIABLE:
+                column, table = bucket.columns[source], arguments.tensor[first : first + words]
+                column.tensors = table.view(dtype)[: count * width].view(count, width)
+                addresses = arguments.address(first) + width * dtype.itemsize * np.arange(count)
+                arguments.host[column.slot : column.slot + count] = addresses
+
+    def compute(
+        self, inputs: Inputs, shared: dict[Source, Number], rows: Any, own: Pick, pick: Pick
+    ) -> None:
+        """Fill some rows. `own` picks their leaves from the bucket's, `pick` from the model's."""
+        program, columns = self._program, inputs.state.columns
+        if self._for[0] is not inputs.hypers or self._for[1] is not rows:
+            sources = program.numbers.sources
+            self._settings = settings(self._bucket, sources, inputs.hypers.numbers, own)
+            self._for = inputs.hypers, rows
+        given = self._settings | shared
+        given[_STEP] = self._steps = gather(pick(columns["step"])) + 1
+        if self._uses_sigma:
+            sigma = inputs.sigma
+            given[_SIGMA] = gather(pick(sigma)) if isinstance(sigma, list) else sigma
+        for name, source in program.host_sources:
+            given[source] = gather(pick(columns[name]))
+        self._numbers = numbers = program.numbers(given)
+
+        kinds, floats = set(map(type, numbers)), len(program.scalars)
+        self._on_device = not kinds <= {np.float64, np.ndarray}
+        with np.errstate(all="ignore"):
+            if kinds == {np.float64} and floats and not program.integers:
+                self._host[SCALARS][rows] = numbers[:floats]
+            else:
+                for source, at, value in self._entries():
+                    if not isinstance(value, Tensor):
+                        self._host[source][rows, at] = value
+        if program.rounds:
+            self._host[INTEGERS][:, -1] = rounding_seed(inputs.step)
+
+    def _entries(self) -> list[tuple[Source, int, Any]]:
+        places = [(SCALARS, at) for at in range(len(self._program.scalars))]
+        places += [(INTEGERS, at) for at in range(len(self._program.integers))]
+        return [(*place, value) for place, value in zip(places, self._numbers, strict=False)]
+
+    def join_on_device(self, active: Sequence[int]) -> None:
+        """After the upload, add the numbers that are tensors."""
+        bucket, is_followed = self._bucket, self._bucket.mode == Mode.DIFFERENTIABLE
+        if not (self._on_device or is_followed):
+            return
+        device, entries = bucket.leaf.device, self._entries()
+        for source, host in self._host.items():
+            column = bucket.columns[source]
+            late = {at: v for own, at, v in entries if own == source and isinstance(v, Tensor)}
+            if is_followed:
+                table = torch.from_numpy(host[list(active)]).to(device)
+                parts = [late.get(at, part) for at, part in enumerate(table.unbind(1))]
+                parts = [part.to(device, table.dtype).expand(len(active)) for part in parts]
+                column.tensors = dict(zip(active, torch.stack(parts, 1), strict=True))
+            elif late:
+                rows = torch.tensor(active).to(device, non_blocking=True)
+                for at, value in late.items():
+                    value = value.detach().to(device, column.tensors.dtype)
+                    column.tensors[:, at].index_copy_(0, rows, value.expand(len(active)))
+
+    def commit(self, inputs: Inputs, indices: Sequence[int]) -> None:
+        """Put the step counts, and the state that is on the host, into the state."""
+        program, count = self._program, len(indices)
+        inputs.state.put("step", indices, spread(self._steps, count, int))
+        written = self._numbers[len(program.scalars) + len(program.integers) :]
+        for name, value in zip(program.host_writes, written, strict=True):
+            inputs.state.put(name, indices, spread(value, count))
+        self._numbers = []

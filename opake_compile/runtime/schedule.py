@@ -1,0 +1,174 @@
+"""A step as a list that is planned once: the stages that read, exchanges, and the writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opake_compile import _torch
+from opake_compile.backends import per_leaf
+from opake_compile.backends.chain import Chain
+from opake_compile.compiler.kernels import Mode
+from opake_compile.compiler.program import Program
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph.host import Number, Source
+from opake_compile.runtime import overlap
+from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.leaves import Leaf, Leaves
+from opake_compile.runtime.operands import Operands
+from opake_compile.runtime.planning import RunStage, StreamDtypes, make_buckets, order_reads
+from opake_compile.runtime.scalars import settings
+from opake_compile.tracing.recipe import Options
+
+
+class Schedule:
+    """What a step does. It holds while the leaves and the rule's branches stay the same.
+
+    Attributes:
+        reads: The entries that change nothing. A step that fails among them has not happened.
+        writes: The entries after those.
+        whole: Sharded leaves whose rule needs them whole, with their programs.
+        slots: The names of all the state.
+        draws: The streams of noise.
+        counts: For each global mean, the number of elements that went into it at the last step.
+    """
+
+    def __init__(
+        self,
+        leaves: Leaves,
+        programs_for: Callable[[Leaf], Sequence[Program]],
+        dtypes: StreamDtypes,
+        mode: Mode,
+        options: Options,
+    ) -> None:
+        self.leaves, self.mode, self._workers = leaves, mode, options.workers
+        self.buckets = make_buckets(leaves, programs_for, dtypes, mode, options)
+        self.programs = list(dict.fromkeys(bucket.program for bucket in self.buckets))
+        self.slots = list(dict.fromkeys(name for p in self.programs for name in p.slots))
+        self.draws = list(dict.fromkeys(stream for p in self.programs for stream in p.draws))
+        self.has_bases = any(program.graph.foreign for program in self.programs)
+        self.whole = {
+            index: bucket.program
+            for bucket in self.buckets
+            for index in bucket.indices * bucket.program.graph.needs_whole_leaf
+        }
+        self.arguments = list(dict.fromkeys(bucket.arguments for bucket in self.buckets))
+        self._operands = [Operands(bucket) for bucket in self.buckets]
+        self.reads, self.totals = order_reads(self._operands, mode, options)
+        self.writes = [RunStage(b, len(b.bucket.tables) - 1) for b in self._operands]
+        self.stages = [entry for entry in (*self.reads, *self.writes) if type(entry) is RunStage]
+        self.counts: dict[Source, Number] = {}
+        self._empty = [at for at, leaf in enumerate(leaves.items) if leaf and 0 in leaf.shape]
+        self._everyone = sum(leaf is not None for leaf in leaves.items)
+        self._on_a_gpu = any(arguments.device.type == "cuda" for arguments in self.arguments)
+        self._unbuilt: list[RunStage] | None = None
+        self._overlaps: overlap.Overlaps | None = None
+        self._moved = False
+        self._agreed: Hyperparameters | None = None
+
+    def holds(self, hypers: Hyperparameters) -> bool:
+        """Whether every leaf's rule would take the same branches with these numbers."""
+        if hypers is not self._agreed:
+            for bucket in self.buckets:
+                sources = bucket.program.guards.sources
+                if not bucket.program.agrees(settings(bucket, sources, hypers.readable, tuple)):
+                    return False
+            self._agreed = hypers
+        return True
+
+    def _open(self, inputs: Inputs) -> None:
+        """Make what the first step needs and `explain` does not."""
+        if self.mode == Mode.IN_PLACE:
+            overlap.check_slices(self.leaves.items, inputs.tensors[PARAM])
+        with torch.inference_mode(False):
+            for arguments in self.arguments:
+                arguments.allocate(self.mode != Mode.DIFFERENTIABLE)
+            for operands in self._operands:
+                operands.open()
+            for total in self.totals.values() if self.mode != Mode.DIFFERENTIABLE else ():
+                total.open()
+        if self.mode in (Mode.IN_PLACE, Mode.REUSE_STATE):
+            if all(arguments.device.type != "meta" for arguments in self.arguments):
+                self._overlaps = overlap.Overlaps(self._operands)
+        self._unbuilt = list(self.stages)
+
+    def _build(self, chain: Chain) -> None:
+        for entry in self._unbuilt or ():
+            bucket = entry.operands.bucket
+            if entry.operands.active and entry.launches is None:
+                table = bucket.tables[entry.stage]
+                if self.mode == Mode.DIFFERENTIABLE:
+                    entry.launches = [per_leaf.differentiable(table)]
+                else:
+                    with torch.inference_mode(False):
+                        entry.launches = chain.launches(table, bucket.arguments.tensor)
+        self._unbuilt = [entry for entry in self._unbuilt or () if entry.launches is None]
+
+    def read(self, inputs: Inputs, chain: Chain) -> None:
+        """Refresh the addresses and scalars, and run all that changes nothing."""
+        if self._on_a_gpu and torch.cuda.is_current_stream_capturing():
+            raise ConfigurationError(
+                "A step cannot be captured in a CUDA graph: its scalars, addresses and keys come "
+                "from the host, and a replay would use this step's for ever. Step outside it."
+            )
+        if self.draws and _torch.in_vmap():
+            raise ConfigurationError(
+                "Noise under vmap would be the same for every batch entry. Use workers=."
+            )
+        if self._unbuilt is None:
+            self._open(inputs)
+        for name in self.slots:
+            inputs.state.column(name)
+        everyone = sum([grad is not None for grad in inputs.tensors[GRAD]]) == self._everyone
+        for operands in self._operands:
+            operands.select(inputs, everyone)
+        self._active = active = [operands for operands in self._operands if operands.active]
+        for operands in active:
+            self._moved |= operands.load(inputs)
+        if self._moved and self._overlaps and active and self._overlaps.separate(active, inputs):
+            for operands in active:
+                operands.load(inputs)
+        self._moved = False
+        if self._unbuilt:
+            self._build(chain)
+
+        counts: dict[Source, Number] = {}
+        self.counts = counts
+        for operands in active if self.totals else ():
+            for name in operands.bucket.program.sums:
+                counts["elements", name] = counts.get(("elements", name), 0) + operands.elements
+        shared = counts | {("given", name): value for name, value in inputs.numbers.items()}
+        for operands in active:
+            operands.prepare(inputs, shared)
+        for arguments in self.arguments:
+            arguments.upload()
+        for operands in active:
+            operands.scalars.join_on_device(operands.active)
+        for total in self.totals.values():
+            total.follow(empty=True) if self.mode == Mode.DIFFERENTIABLE else total.clear()
+        for entry in self.reads:
+            entry()
+
+    def write(self, inputs: Inputs) -> list[Any]:
+        """Finish the step, and give each leaf's update unless it is in place."""
+        grads = inputs.tensors[GRAD]
+        updates: list[Any] = [None] * len(grads)
+        for entry in self.writes:
+            entry()
+        for operands in self._active:
+            operands.commit(inputs, updates)
+        for index in self._empty:
+            if (grad := grads[index]) is not None and (leaf := self.leaves.items[index]):
+                inputs.state.put("step", [index], [inputs.state.columns["step"][index] + 1])
+                updates[index] = torch.zeros_like(
+                    grad[0] if self._workers else grad, dtype=leaf.dtype
+                )
+        return updates
+
+    def release(self) -> None:
+        """Let go of the step's tensors."""
+        for operands in self._operands:
+            operands.release()

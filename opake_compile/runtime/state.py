@@ -1,0 +1,89 @@
+"""An optimizer's state as the runtime sees it, and its values before the first step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opake_compile import _torch
+from opake_compile.compiler.program import Program
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph.spec import Spec
+from opake_compile.runtime.allocation import allocate, strides_for
+from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.sharding import local
+from opake_compile.tracing.recipe import Hypers
+
+
+class StateColumns:
+    """The state by name and then by leaf.
+
+    Attributes:
+        columns: For "step" and each name of state, an entry for each leaf: a tensor, a number,
+            or `None` where there is none yet.
+        changed: The names in which an entry was replaced.
+    """
+
+    def __init__(self, columns: dict[str, list[Any]]) -> None:
+        self.columns = columns
+        self.changed: set[str] = set()
+
+    def column(self, name: str) -> list[Any]:
+        """A column, made if it is new."""
+        if name not in self.columns:
+            self.columns[name] = [None] * len(self.columns["step"])
+        return self.columns[name]
+
+    def put(self, name: str, indices: Sequence[int], values: Sequence[Any]) -> None:
+        """Set the entries of a column at some places, which are in rising order."""
+        column = self.column(name)
+        if len(indices) == len(column):
+            column[:] = values
+        else:
+            for index, value in zip(indices, values, strict=True):
+                column[index] = value
+        self.changed.add(name)
+
+
+def shaped(leaf: Leaf, spec: Spec, workers: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of this process's part of a value. A full one lies as its leaf does."""
+    lead = (workers,) if spec.per_worker and workers is not None else ()
+    shape, order = (*lead, *spec.shape_for(leaf.local_shape)), leaf.order if spec.full else None
+    return shape, strides_for(shape, order and (*range(len(lead)), *(a + len(lead) for a in order)))
+
+
+def as_held(leaf: Leaf, spec: Spec, part: Tensor) -> Tensor:
+    """This process's part of a value, as a DTensor if the leaf is one."""
+    return leaf.sharding.of(spec).wrap(part, spec.shape_for(leaf.shape)) if leaf.sharding else part
+
+
+def initial_state(
+    program: Program, name: str, leaf: Leaf, param: Any, hypers: Hypers, workers: int | None
+) -> Any:
+    """A leaf's state before its first step, in memory of its own."""
+    spec = program.slots[name].spec
+    sharding = leaf.sharding and leaf.sharding.of(spec)
+    whole = program.graph.needs_whole_leaf and sharding is not None
+
+    def parameter() -> Any:
+        if param is None:
+            raise ConfigurationError(
+                f"The state {name!r} starts from the parameters. Pass params=."
+            )
+        return param.full_tensor() if whole else local(param)
+
+    value = program.initial(name, hypers, leaf.shape, parameter)
+    if spec.host:
+        return value if isinstance(value, Tensor) else float(value)
+    dtype, (shape, strides) = program.target.storage_dtype(spec), shaped(leaf, spec, workers)
+    if whole and sharding and isinstance(value, Tensor):
+        value = sharding.part(value.expand(spec.shape_for(leaf.shape)))
+    if isinstance(value, Tensor) and (value.requires_grad or _torch.in_function_transform()):
+        return as_held(leaf, spec, value.to(dtype).expand(shape).clone())
+    state = allocate(shape, dtype, leaf.device if param is None else local(param).device, strides)
+    value = value if isinstance(value, Tensor) or dtype.is_floating_point else int(value)
+    return as_held(
+        leaf, spec, state.copy_(value) if isinstance(value, Tensor) else state.fill_(value)
+    )
