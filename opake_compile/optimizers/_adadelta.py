@@ -17,11 +17,13 @@ def adadelta(
     weight_decay: float = 0.0,
     *,
     decoupled_weight_decay: bool = True,
+    maximize: bool = False,
 ) -> Tensor:
     """Adadelta: `u = g·√(d + eps) / √(v + eps)`, with `d` the moving average of earlier `u²`."""
     not_negative(lr=lr, weight_decay=weight_decay)
     positive(eps=eps)
     decays(rho=rho)
+    g = -g if maximize else g
     g = g if decoupled_weight_decay else g + weight_decay * p
     v = state.second_moment("v_g", g, rho, fallback=g)
     k = ((state.read("v_dx") + eps) / (v + eps)).sqrt()

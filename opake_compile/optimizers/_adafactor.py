@@ -20,6 +20,7 @@ def adafactor(
     update_rms_clip: float | None = 1.0,
     *,
     decoupled_weight_decay: bool = True,
+    maximize: bool = False,
 ) -> Tensor:
     """Adafactor: `u = g / √V`, where a matrix keeps `V` as the outer product of two vectors.
 
@@ -29,6 +30,7 @@ def adafactor(
     positive(eps_grad=eps_grad, eps_root=eps_root)
     decays(beta1=beta1)
     oc.require(decay_rate < 0, f"decay_rate must be below 0; got {decay_rate}.")
+    g = -g if maximize else g
     g = g if decoupled_weight_decay else g + weight_decay * p
     beta = 1 - state.step**decay_rate
     if g.ndim < 2:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 import opake_compile as oc
+from opake_compile.optimizers._amsgrad import largest_yet
 from opake_compile.optimizers._checks import not_negative, positive, several_decays
 
 
@@ -17,13 +18,17 @@ def adamw(
     weight_decay: float = 0.01,
     *,
     decoupled_weight_decay: bool = True,
+    amsgrad: bool = False,
+    maximize: bool = False,
 ) -> Tensor:
     """AdamW: `u = m̂ / (√v̂ + eps)`, with `m` and `v` moving averages of `g` and `g²`."""
     not_negative(lr=lr, weight_decay=weight_decay)
     positive(eps=eps)
     several_decays(betas, 2)
+    g = -g if maximize else g
     g = g if decoupled_weight_decay else g + weight_decay * p
     m = state.ema("mu", g, betas[0], debias=True)
     v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)
+    v = largest_yet(state, v, betas[1]) if amsgrad else v
     u = oc.direction(m / (v.sqrt() + eps))
     return -lr * (u + weight_decay * p if decoupled_weight_decay else u)

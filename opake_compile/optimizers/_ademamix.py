@@ -18,11 +18,13 @@ def ademamix(
     weight_decay: float = 0.0,
     *,
     decoupled_weight_decay: bool = True,
+    maximize: bool = False,
 ) -> Tensor:
     """AdEMAMix: `u = (m̂₁ + α·m₂) / (√v̂ + eps)`, with `m₂` a much slower average than `m₁`."""
     not_negative(lr=lr, alpha=alpha, weight_decay=weight_decay)
     positive(eps=eps)
     several_decays(betas, 3)
+    g = -g if maximize else g
     g = g if decoupled_weight_decay else g + weight_decay * p
     m = state.ema("m_fast", g, betas[0], debias=True) + alpha * state.ema("m_slow", g, betas[2])
     v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)

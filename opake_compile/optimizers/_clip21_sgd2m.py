@@ -16,6 +16,8 @@ def clip21_sgd2m(
     beta2: float,
     tau: float,
     noise_stddev: float = 0.0,
+    *,
+    maximize: bool = False,
 ) -> Tensor:
     """Local DP with error feedback: each worker sends a clipped, noised correction to `G`.
 
@@ -25,7 +27,7 @@ def clip21_sgd2m(
     positive(tau=tau)
     for name, beta in (("beta1", beta1), ("beta2", beta2)):
         oc.require((beta > 0) & (beta <= 1), f"{name} must lie in (0, 1]; got {beta}.")
-    gap = state.ema("v", g, 1 - beta1) - state.read("g")
+    gap = state.ema("v", -g if maximize else g, 1 - beta1) - state.read("g")
     d = gap * (tau / oc.global_norm(gap).clamp_min(tau))
     state.write("g", state.read("g") + beta2 * d)
     shared = state.read("G") + beta2 * oc.worker_mean(d + oc.gaussian(d, noise_stddev))
