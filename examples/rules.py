@@ -1,4 +1,4 @@
-"""Three optimizers that the library does not ship. Try them with
+"""Two optimizers that the library does not ship, and Muon without its options. Try them with
 
 opake-compile explain examples/rules.py:adabelief noise_bias_correction=True
 opake-compile check examples/rules.py:muon

@@ -10,10 +10,12 @@ from opake_compile.optimizers._ademamix import ademamix
 from opake_compile.optimizers._clip21_budget import clip21_epsilon, clip21_noise_stddev
 from opake_compile.optimizers._clip21_sgd2m import clip21_sgd2m
 from opake_compile.optimizers._lion import lion
+from opake_compile.optimizers._muon import muon
 from opake_compile.optimizers._radam import radam
 from opake_compile.optimizers._rmsprop import rmsprop
 from opake_compile.optimizers._schedule_free import schedule_free
 from opake_compile.optimizers._sgd import sgd
+from opake_compile.optimizers._weight_ema import weight_ema
 
 __all__ = [
     "adadelta",
@@ -27,8 +29,10 @@ __all__ = [
     "clip21_noise_stddev",
     "clip21_sgd2m",
     "lion",
+    "muon",
     "radam",
     "rmsprop",
     "schedule_free",
     "sgd",
+    "weight_ema",
 ]
