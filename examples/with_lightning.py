@@ -19,7 +19,7 @@ class Classifier(lightning.LightningModule):
         return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self) -> Any:
-        optimizer = oc.compile(oc.optimizers.adamw(lr=0.02, update_rms_clip=1.0), self)
+        optimizer = oc.optim.AdamW(self.parameters(), lr=0.02, update_rms_clip=1.0)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 

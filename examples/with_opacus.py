@@ -13,10 +13,12 @@ import opake_compile as oc
 def make_private() -> tuple[Any, Any, Any, Any]:
     """The engine, the model, the optimizer and the loader."""
     model, engine = digits.network(), opacus.PrivacyEngine()
-    opt = oc.optimizers.adamw(lr=0.01, noise_bias_correction=True, relative_floor=1.0)
+    optimizer = oc.optim.AdamW(
+        model.parameters(), lr=0.01, noise_bias_correction=True, relative_floor=1.0
+    )
     model, optimizer, loader = engine.make_private(
         module=model,
-        optimizer=oc.compile(opt, model),
+        optimizer=optimizer,
         data_loader=DataLoader(digits.load()[0], 128),
         noise_multiplier=2.0,
         max_grad_norm=1.0,

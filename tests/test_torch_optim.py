@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, clone, close, differ, fit, loss_at, mlp, same, through_disk
-from opake_compile.optimizers import adam, adamw, sgd
+from opake_compile.optimizers import adam, adamw, lion, radam, sgd
 
 TWINS = {
     "adamw": (adamw, torch.optim.AdamW, {"lr": 0.01, "weight_decay": 0.1}),
@@ -196,8 +196,10 @@ def test_a_checkpoint_of_torchs_goes_on_with_the_same_numbers(twin):
 @pytest.mark.parametrize(
     ("theirs", "ours", "message"),
     [
-        (lambda p: torch.optim.AdamW(p, amsgrad=True), adamw, "amsgrad=True"),
-        (torch.optim.AdamW, adam, "Load it into adamw"),
+        (torch.optim.Adam, radam, "not of radam"),
+        (torch.optim.NAdam, radam, "not of radam"),
+        (torch.optim.Adamax, radam, "not of radam"),
+        (torch.optim.AdamW, lion, "not of lion"),
         (torch.optim.RMSprop, adamw, "not of adamw"),
         (torch.optim.RAdam, adamw, "not of adamw"),
     ],

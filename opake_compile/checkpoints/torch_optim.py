@@ -1,39 +1,99 @@
-"""Reading the `state_dict` of torch's Adam, AdamW and SGD."""
+"""How the built-in rules differ from their twins in `torch.optim`, and reading the twins' state."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from opake_compile.errors import CheckpointError
+from opake_compile.tracing.recipe import Recipe
 
-_ADAM = {"exp_avg": "mu", "exp_avg_sq": "nu"}
-_ADAM_KEYS = {"lr", "betas", "eps", "weight_decay", "amsgrad"}
-_SGD_KEYS = {"lr", "momentum", "dampening", "weight_decay", "nesterov"}
-_HOW_IT_RAN = ("foreach", "fused", "capturable", "differentiable")
+
+class Twin(NamedTuple):
+    """One of torch's optimizers, seen from the rule that gives its results.
+
+    Attributes:
+        keys: Each of its groups has these. Its checkpoints carry no name, so these tell it.
+        state_names: Its name for each state of the rule.
+        implied: The rule's arguments that it has no key for, where it needs another default.
+    """
+
+    name: str
+    keys: set[str]
+    state_names: Mapping[str, str]
+    implied: Mapping[str, Any] = {}
+
+
+_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+_BUFFER = {"trace": "momentum_buffer"}
+_L2 = {"decoupled_weight_decay": False}
+_ADAM = Twin("Adam or AdamW", {"betas", "eps", "amsgrad"}, _MOMENTS | {"nu_max": "max_exp_avg_sq"})
+TWINS = {
+    "sgd": Twin("SGD", {"momentum", "dampening", "nesterov"}, _BUFFER),
+    "adam": _ADAM,
+    "adamw": _ADAM,
+    "radam": Twin(
+        "RAdam", {"betas", "eps", "decoupled_weight_decay"}, _MOMENTS, {"debias_eps": True}
+    ),
+    "adadelta": Twin("Adadelta", {"rho", "eps"}, {"v_g": "square_avg", "v_dx": "acc_delta"}, _L2),
+    "adagrad": Twin("Adagrad", {"lr_decay", "eps"}, {"v_acc": "sum"}, _L2),
+    "rmsprop": Twin(
+        "RMSprop",
+        {"alpha", "eps", "momentum", "centered"},
+        _BUFFER | {"nu": "square_avg", "mu": "grad_avg"},
+        _L2,
+    ),
+    "muon": Twin("Muon", {"momentum", "nesterov", "ns_steps"}, _BUFFER),
+}
+HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable")
+"""The keys of torch's groups that choose an implementation, and not a result."""
+
+# Adam's and NAdam's groups have all of RAdam's keys, and their state has its names.
+_NOT_RADAMS = {"amsgrad", "momentum_decay"}
 
 
 def translate_group(rule: str, ours: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
     """A saved group in our terms. Raises if our rule would not go on with the same numbers."""
-    group = {key: value for key, value in group.items() if key not in _HOW_IT_RAN}
-    if rule == "sgd" and group.keys() >= _SGD_KEYS:
-        return group
-    if rule not in ("adam", "adamw") or not group.keys() >= _ADAM_KEYS:
+    twin = TWINS.get(rule)
+    group = {key: value for key, value in group.items() if key not in HOW_IT_RUNS}
+    fits = twin is not None and group.keys() >= twin.keys | {"lr", "weight_decay"}
+    if twin is None or not fits or (rule == "radam" and _NOT_RADAMS & group.keys()):
         raise CheckpointError(
-            f"The checkpoint is not of {rule}. Of torch's optimizers, AdamW and Adam load into "
-            f"adamw or adam, and SGD into sgd; this group has {sorted(group.keys() - {'params'})}."
+            f"The checkpoint is not of {rule}, which reads "
+            f"{f'those of torch.optim.{twin.name}' if twin else 'none of torch.optim'}; this group "
+            f"has {sorted(group.keys() - {'params'})}."
         )
-    for option in ("amsgrad", "maximize"):
-        if group.pop(option, False):
+    for option in ("amsgrad", "maximize"):  # a user's rule may bear a built-in one's name
+        if group.get(option) and option not in ours:
             raise CheckpointError(f"The checkpoint has {option}=True, which {rule} lacks.")
-    if "decoupled_weight_decay" not in ours:
-        if group.pop("decoupled_weight_decay", False) and group["weight_decay"]:
-            raise CheckpointError("The checkpoint decouples its weight decay. Load it into adamw.")
-    return group
+    if group.get("decoupled_weight_decay") and "decoupled_weight_decay" not in ours:
+        if group["weight_decay"]:
+            raise CheckpointError(f"The checkpoint decouples its weight decay; {rule} does not.")
+    return group | dict(twin.implied)
 
 
-def translate_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A parameter's saved state in our terms."""
-    if "momentum_buffer" in state:  # SGD counts nothing; a buffer shows that it has started
-        buffer = state["momentum_buffer"]
-        return {} if buffer is None else {"step": 1, "trace": buffer}
-    return {_ADAM.get(name, name): value for name, value in state.items()}
+def translate_state(recipe: Recipe, state: Mapping[str, Any], is_torchs: bool) -> dict[str, Any]:
+    """A parameter's saved state, under the names that this recipe stores it by.
+
+    A built-in rule takes its own names or its twin's, under which `oc.optim` saves.
+    """
+    if is_torchs and "momentum_buffer" in state and "step" not in state:
+        # SGD and Muon count nothing; a buffer shows that they have started.
+        state = {} if state["momentum_buffer"] is None else {**state, "step": 1}
+    is_built_in = recipe.function.__module__.startswith("opake_compile.optimizers.")
+    if recipe.name in TWINS and (is_torchs or is_built_in):
+        state = renamed(state, inverse(TWINS[recipe.name].state_names))
+    return renamed(state, recipe.state_names)
+
+
+def inverse(names: Mapping[str, str]) -> dict[str, str]:
+    """The renaming that undoes one."""
+    return {new: old for old, new in names.items()}
+
+
+def renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """A parameter's state, with new names for some of it."""
+    for old, new in names.items():
+        if old in state and new in state:
+            raise CheckpointError(f"The state has both {old!r} and {new!r}. Keep one of the two.")
+    return {names.get(name, name): value for name, value in state.items()}

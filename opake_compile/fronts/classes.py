@@ -1,0 +1,167 @@
+"""Rules as subclasses of `torch.optim.Optimizer`, for stacks that build the optimizer."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from opake_compile.checkpoints.torch_optim import HOW_IT_RUNS, TWINS
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.fronts.functional import Transformation
+from opake_compile.fronts.in_place import CompiledOptimizer
+
+Rule = Callable[..., Transformation]
+_Parameter = inspect.Parameter
+_PARAMS = _Parameter("params", _Parameter.POSITIONAL_OR_KEYWORD)
+
+_REFUSALS = {
+    "capturable": "its step counts live on the host, where a CUDA graph would freeze them",
+    "differentiable": "a step in place records no gradients, as the rule's own update does",
+    "maximize": "the rule has no such argument",
+    "weight_decay": "the rule has no such argument",
+}
+"""Keys that change what torch's optimizers do, and why a rule that lacks them cannot follow."""
+
+
+class RuleOptimizer(CompiledOptimizer):
+    """The base of the classes. A subclass names its `rule`, and perhaps a `twin` to stand in for.
+
+    It does not override `step`: torch wraps each class's own, so hooks would run twice.
+    """
+
+    _rule: ClassVar[Rule]
+    _signature: ClassVar[inspect.Signature]
+    _state_names: ClassVar[Mapping[str, str]]
+
+    def __init_subclass__(
+        cls,
+        rule: Rule | None = None,
+        twin: type[torch.optim.Optimizer] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init_subclass__(**kwargs)
+        if rule is None:
+            return
+        own = inspect.signature(rule).parameters
+        cls._rule, cls._state_names = staticmethod(rule), {}
+        parameters = [_PARAMS, *own.values()]
+        if twin is not None:
+            known, theirs = TWINS[rule.__name__], inspect.signature(twin).parameters
+            cls._state_names = known.state_names
+            parameters = [*theirs.values()] + [
+                p.replace(kind=p.KEYWORD_ONLY, default=known.implied.get(name, p.default))
+                for name, p in own.items()
+                if name not in theirs
+            ]
+        cls._signature = inspect.Signature(parameters)
+
+        # Command lines and config systems read the signature of `__init__`, so each class has one.
+        def __init__(self: RuleOptimizer, /, *args: Any, **kwargs: Any) -> None:
+            RuleOptimizer.__init__(self, *args, **kwargs)
+
+        first = _Parameter("self", _Parameter.POSITIONAL_OR_KEYWORD)
+        vars(__init__).update(__signature__=inspect.Signature([first, *parameters]))
+        __init__.__qualname__ = f"{cls.__qualname__}.__init__"
+        cls.__init__ = __init__  # type: ignore[method-assign]
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        # `type(optimizer)(params, **optimizer.defaults)` brings the groups' bookkeeping along.
+        kwargs = {key: value for key, value in kwargs.items() if not key.startswith("opake_")}
+        rule = type(self)._rule
+        own = inspect.signature(rule).parameters
+        unlisted = (kwargs.keys() & HOW_IT_RUNS) - self._signature.parameters.keys()
+        how = {key: kwargs.pop(key) for key in sorted(unlisted)}
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            known = ", ".join(self._signature.parameters)
+            raise TypeError(f"{type(self).__name__}: {error}. It takes {known}.") from None
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        params = arguments.pop("params")
+        how |= {k: arguments.pop(k) for k in HOW_IT_RUNS if k in arguments and k not in own}
+        super().__init__(_stored_as(rule(**arguments), self._state_names), params)
+        self.defaults.update(how)
+        for group in self.param_groups:
+            group.update(how | group)
+        for group in (self.defaults, *self.param_groups):
+            self._check_group(group)
+        self.register_step_pre_hook(_check_groups)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_opt" in state:  # a copy, which has no hooks, and not a load
+            self.register_step_pre_hook(_check_groups)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, with hyper-parameters of their own if the group names any."""
+        if isinstance(param_group, dict):
+            self._check_group(param_group)
+        super().add_param_group(param_group)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        # ZeroRedundancyOptimizer repeats every argument in every group, and again at each step.
+        options = vars(self._opt.recipe.options)
+        for key in options.keys() & group.keys():
+            if (tuple(group[key]) if isinstance(group[key], list) else group[key]) != options[key]:
+                raise ConfigurationError(f"{key} holds for a whole optimizer, not for a group.")
+            del group[key]
+        for key, reason in _REFUSALS.items():
+            if key not in self._opt.recipe.addresses and group.get(key):
+                raise ConfigurationError(
+                    f"{type(self).__name__} cannot honour {key}={group[key]!r}: {reason}. "
+                    "Leave it out."
+                )
+
+
+def _check_groups(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """Before each step, since anyone may have edited the groups."""
+    for group in optimizer.param_groups:
+        optimizer._check_group(group)
+
+
+def _stored_as(opt: Transformation, names: Mapping[str, str]) -> Transformation:
+    recipe = dataclasses.replace(opt.recipe, state_names=names)
+    return Transformation(recipe, functools.partial(_stored_as, opt, names))
+
+
+class _Unnamed(type):
+    """The type of a class that no module holds, and that pickles as the call that made it."""
+
+
+def _reduce(cls: Any) -> Any:
+    return (optimizer_class, (cls._rule,)) if "_rule" in vars(cls) else cls.__qualname__
+
+
+copyreg.pickle(_Unnamed, _reduce)
+
+
+@functools.cache
+def _class_of(rule: Rule) -> Any:
+    namespace = {"__doc__": rule.__doc__, "__module__": __name__}
+    return _Unnamed(rule.__name__, (RuleOptimizer,), namespace, rule=rule)
+
+
+def optimizer_class(rule: Rule) -> type[RuleOptimizer]:
+    """A subclass of `torch.optim.Optimizer` that steps with a rule: `cls(params, lr=..., ...)`.
+
+    After `params`, which is whatever `oc.compile` takes, it has the rule's arguments and the
+    compiler's options. One rule always gives the same class. Where a config file names a class by
+    its import path, subclass the result.
+
+    Args:
+        rule: A function decorated with `@oc.rule`, not yet called.
+    """
+    if not (inspect.isfunction(rule) and {"__wrapped__", "__signature__"} <= vars(rule).keys()):
+        raise InputTypeError(
+            "optimizer_class takes a rule that was not called, such as oc.optimizers.lion; got "
+            f"{rule!r:.60}. Its arguments go to the class."
+        )
+    result: type[RuleOptimizer] = _class_of(rule)
+    return result
