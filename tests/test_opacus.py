@@ -1,5 +1,7 @@
 """Under Opacus, the rule is told the σ of the noise that is really in `.grad`."""
 
+import functools
+
 import opacus
 import pytest
 import torch
@@ -25,13 +27,18 @@ def meter(g, p, state, lr=0.0):
 
 def private(opt, wrap=lambda model: model, **options):
     """A model whose true gradient is next to nothing, since its inputs are."""
-    model, engine = wrap(torch.nn.Linear(400, 250, bias=False)), opacus.PrivacyEngine()
+    model = wrap(torch.nn.Linear(400, 250, bias=False))
+    return a_round(model, oc.compile(opt, model), **options)
+
+
+def a_round(model, optimizer, attach=oc.attach_opacus, **options):
+    engine = opacus.PrivacyEngine()
     loader = DataLoader(TensorDataset(1e-9 * torch.ones(48, 400), torch.zeros(48).long()), 16)
     settings = {"noise_multiplier": 1.5, "max_grad_norm": 0.7} | options
     model, optimizer, *criterion, loader = engine.make_private(
-        module=model, optimizer=oc.compile(opt, model), data_loader=loader, **settings
+        module=model, optimizer=optimizer, data_loader=loader, **settings
     )
-    oc.attach_opacus(optimizer)
+    attach(optimizer)
     criterion = criterion[0] if criterion else torch.nn.functional.cross_entropy
     return engine, model, optimizer, loader, lambda x, y: criterion(model(x), y).backward()
 
@@ -170,6 +177,119 @@ def test_a_step_that_skips_the_noise_is_refused():
     backward(*next(iter(loader)))
     with pytest.raises(oc.ConfigurationError, match="did not come through Opacus's noise"):
         optimizer.original_optimizer.step()
+
+
+def private_step(optimizer, loader, backward):
+    optimizer.zero_grad()
+    backward(*next(iter(loader)))
+    optimizer.step()
+
+
+def sigma_of(optimizer):
+    (state,) = optimizer.state.values()
+    return state["v_phi"] ** 0.5
+
+
+@pytest.mark.parametrize("given", [lambda dp: dp, lambda dp: dp.original_optimizer])
+def test_each_round_has_its_own_sigma_and_accountant(given):
+    engine, model, *run = private(meter(**CORRECTED, **EAGER))
+    for multiplier in (0.5, 3.0):
+        private_step(*run)
+        earlier = engine
+        engine, model, *run = a_round(
+            model.to_standard_module(), given(run[0]), noise_multiplier=multiplier
+        )
+        oc.attach_opacus(run[0])  # twice does no harm
+        private_step(*run)
+        assert_sigma_is_the_noise(run[0])
+        assert sigma_of(run[0]) == pytest.approx(multiplier * 0.7 / 16)
+        assert engine.accountant.history == [(multiplier, 1 / 3, 1)]
+        assert len(earlier.accountant.history) == 1
+
+
+def test_a_round_that_was_not_attached_is_refused():
+    _, model, *run = private(meter(**CORRECTED, **EAGER))
+    private_step(*run)
+    _, _, *run = a_round(model.to_standard_module(), run[0], attach=lambda _: None)
+    with pytest.raises(oc.ConfigurationError, match="after each make_private"):
+        private_step(*run)
+
+
+def test_a_new_optimizer_inside_the_wrapper_gets_sigma():
+    _, model, *run = private(meter(**CORRECTED, **EAGER))
+    run[0].original_optimizer = oc.compile(meter(**CORRECTED, **EAGER), model)
+    private_step(*run)
+    assert_sigma_is_the_noise(run[0])
+
+
+@pytest.mark.parametrize("way", ["grads", "NoisedPytree", ".grad"])
+def test_a_step_between_private_ones_has_the_sigma_that_it_gives(way):
+    engine, model, *run = private(meter(**CORRECTED, **EAGER))
+    inner, grad = run[0].original_optimizer, torch.ones(250, 400)
+    for sigma in (0.0, 0.25):
+        private_step(*run)
+        assert_sigma_is_the_noise(inner)
+        if way == "grads":
+            inner.step(grads=[grad], noise_stddev=sigma)
+        elif way == "NoisedPytree":
+            inner.step(grads=oc.NoisedPytree([grad], 1.0, sigma))
+        else:
+            model._module.weight.grad = grad.clone()
+            inner.step(noise_stddev=sigma)
+        assert sigma_of(inner) == sigma
+    assert engine.accountant.history == [(1.5, 1 / 3, 2)]
+    with pytest.raises(oc.ConfigurationError, match="pass noise_stddev=0.0"):
+        inner.step(grads=[grad])
+
+
+def test_sigma_goes_only_with_the_gradients_that_were_noised():
+    _, model, optimizer, loader, backward = private(meter(**CORRECTED, **EAGER))
+    inner, weight = optimizer.original_optimizer, model._module.weight
+    backward(*next(iter(loader)))
+    optimizer.pre_step()
+    for arguments in ({"noise_stddev": 0.0}, {"closure": lambda: None}):
+        with pytest.raises(oc.ConfigurationError, match="has just noised .grad"):
+            inner.step(**arguments)
+    noised, weight.grad = weight.grad, weight.grad / 2
+    with pytest.raises(oc.ConfigurationError, match="did not come through"):
+        inner.step()
+    weight.grad = noised
+    inner.step()
+    assert_sigma_is_the_noise(inner)
+    with pytest.raises(oc.ConfigurationError, match="did not come through"):
+        inner.step()
+
+
+def test_sigma_is_read_before_an_earlier_hook_moves_it():
+    def attach(optimizer):
+        optimizer.attach_step_hook(lambda dp: setattr(dp, "noise_multiplier", 9.0))
+        oc.attach_opacus(optimizer)
+
+    _, _, *run = private(meter(**CORRECTED, **EAGER), attach=attach)
+    private_step(*run)
+    assert_sigma_is_the_noise(run[0])
+
+
+@pytest.mark.parametrize("attached_first", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (None, "add_noise"),
+        (None, "scale_grad"),
+        (None, "pre_step"),
+        (opacus.optimizers.DPOptimizer, "add_noise"),
+        (opacus.optimizers.optimizer, "_generate_noise"),
+    ],
+)
+def test_noise_that_was_replaced_is_refused(monkeypatch, owner, name, attached_first):
+    attach = oc.attach_opacus if attached_first else lambda _: None
+    _, model, *run = private(oc.optimizers.sgd(1.0, **EAGER), attach=attach)
+    original, before = getattr(owner or run[0], name), clone(model._module.weight)
+    disguised = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    monkeypatch.setattr(owner or run[0], name, disguised)
+    with pytest.raises(oc.InputTypeError, match=f"whose {name} was replaced"):
+        private_step(*run) if attached_first else oc.attach_opacus(run[0])
+    assert model._module.weight.equal(before)
 
 
 def test_the_example_resumes_to_the_unbroken_result(tmp_path):
