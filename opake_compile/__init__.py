@@ -1,6 +1,7 @@
 """Optimizers for differentially private training, compiled from short update rules."""
 
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError, RuleError
+from opake_compile.fronts.classes import optimizer_class
 from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.gradients import NoisedPytree, SecondMomentNoiseOutput
 from opake_compile.fronts.in_place import CompiledOptimizer, compile
@@ -22,7 +23,7 @@ from opake_compile.tracing.vocabulary import (
 
 # isort: split
 # The built-in rules are written against the names above.
-from opake_compile import optimizers, serialization
+from opake_compile import optim, optimizers, serialization
 
 __version__ = "0.2.0"
 
@@ -45,6 +46,8 @@ __all__ = [
     "global_norm",
     "global_rms",
     "global_sum",
+    "optim",
+    "optimizer_class",
     "optimizers",
     "require",
     "rule",

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
+import opake_compile as oc
 from helpers import ROOT
 from opake_compile.cli import main
 from opake_compile.passes import noise_variance
-from table import TABLE
 
 RULES = ROOT / "examples/rules.py"
 FAULTY = """
@@ -43,7 +43,8 @@ def run(capsys, tmp_path, monkeypatch):
 def test_list(run):
     status, out, _ = run("list")
     names = {line.partition("(")[0] for line in out.splitlines() if not line.startswith(" ")}
-    assert (status, names) == (0, {row.name for row in TABLE} | {"schedule_free", "clip21_sgd2m"})
+    not_rules = {"adamax", "clip21_epsilon", "clip21_noise_stddev"}
+    assert (status, names) == (0, set(oc.optimizers.__all__) - not_rules)
 
 
 def test_explain_with_options_and_files(run, tmp_path):

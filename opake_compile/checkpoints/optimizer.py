@@ -32,7 +32,7 @@ from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree, listing
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import MARK_OPTIONS
+from opake_compile.tracing.recipe import MARK_OPTIONS, OPTION_DEFAULTS, primitive
 
 NAMES, INNER = "opake_names", "opake_inner"
 
@@ -78,7 +78,11 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
         if any(slot.published for slot in program.slots.values()):
             states[at].setdefault(TRAIN_PARAM, values.copy_of(model.params[at]))
     groups: list[dict[str, Any]] = [
-        {key: optree.tree_map(values.copy_of, v) for key, v in group.items() if not callable(v)}
+        {
+            key: optree.tree_map(values.copy_of, primitive(v))
+            for key, v in group.items()
+            if not callable(v) and key not in OPTION_DEFAULTS
+        }
         | {NAMES: [model.names[at] for at in group["params"]]}
         for group in saved["param_groups"]
     ]
@@ -95,8 +99,10 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     waiting = {p for p in model.params if not optimizer._has_started(p)}
     waiting = {p for p in waiting if everything or p.requires_grad}
     fresh = _fresh(optimizer, waiting, optimizer._hypers())
+    rules_names = torch_optim.inverse(optimizer._opt.recipe.state_names)
     states = {
-        n: f | optimizer.state[p] for n, p, f in zip(model.names, model.params, fresh, strict=True)
+        n: torch_optim.renamed(f | optimizer.state[p], rules_names)
+        for n, p, f in zip(model.names, model.params, fresh, strict=True)
     }
     # Opake's checkpoints spell out the tree, and its SGD's go by the tree's order.
     trees = (optimizer._tree, model.tree)
@@ -163,6 +169,7 @@ class Loader:
             own = {
                 slot: c[place[name]] for slot, c in columns.items() if c[place[name]] is not None
             }
+            own = torch_optim.renamed(own, self.optimizer._opt.recipe.state_names)
             self.states.append(own if own["step"] else {"step": 0})
         self.inner = state.inner
         return [
@@ -192,7 +199,7 @@ class Loader:
         states = [saved["state"].get(key, {}) for key in keys]
         if not all(isinstance(state, dict) for state in states):
             raise CheckpointError("The checkpoint is damaged: a parameter's state is not a dict.")
-        states = list(map(torch_optim.translate_state, states)) if is_torchs else states
+        states = [torch_optim.translate_state(optimizer._opt.recipe, s, is_torchs) for s in states]
         steps = [
             values.count(f"The step of {name!r}", state.get("step", None if state else 0))
             for name, state in zip(self.model.names, states, strict=True)

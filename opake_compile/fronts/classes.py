@@ -12,21 +12,13 @@ from typing import Any, ClassVar
 import torch
 
 from opake_compile.checkpoints.torch_optim import HOW_IT_RUNS, TWINS
-from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.errors import InputTypeError
 from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.in_place import CompiledOptimizer
 
 Rule = Callable[..., Transformation]
 _Parameter = inspect.Parameter
 _PARAMS = _Parameter("params", _Parameter.POSITIONAL_OR_KEYWORD)
-
-_REFUSALS = {
-    "capturable": "its step counts live on the host, where a CUDA graph would freeze them",
-    "differentiable": "a step in place records no gradients, as the rule's own update does",
-    "maximize": "the rule has no such argument",
-    "weight_decay": "the rule has no such argument",
-}
-"""Keys that change what torch's optimizers do, and why a rule that lacks them cannot follow."""
 
 
 class RuleOptimizer(CompiledOptimizer):
@@ -90,40 +82,7 @@ class RuleOptimizer(CompiledOptimizer):
         self.defaults.update(how)
         for group in self.param_groups:
             group.update(how | group)
-        for group in (self.defaults, *self.param_groups):
-            self._check_group(group)
-        self.register_step_pre_hook(_check_groups)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_opt" in state:  # a copy, which has no hooks, and not a load
-            self.register_step_pre_hook(_check_groups)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, with hyper-parameters of their own if the group names any."""
-        if isinstance(param_group, dict):
-            self._check_group(param_group)
-        super().add_param_group(param_group)
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        # ZeroRedundancyOptimizer repeats every argument in every group, and again at each step.
-        options = vars(self._opt.recipe.options)
-        for key in options.keys() & group.keys():
-            if (tuple(group[key]) if isinstance(group[key], list) else group[key]) != options[key]:
-                raise ConfigurationError(f"{key} holds for a whole optimizer, not for a group.")
-            del group[key]
-        for key, reason in _REFUSALS.items():
-            if key not in self._opt.recipe.addresses and group.get(key):
-                raise ConfigurationError(
-                    f"{type(self).__name__} cannot honour {key}={group[key]!r}: {reason}. "
-                    "Leave it out."
-                )
-
-
-def _check_groups(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """Before each step, since anyone may have edited the groups."""
-    for group in optimizer.param_groups:
-        optimizer._check_group(group)
+        self._model()  # refuses what the groups now hold and the rule cannot follow
 
 
 def _stored_as(opt: Transformation, names: Mapping[str, str]) -> Transformation:

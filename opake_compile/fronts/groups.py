@@ -96,7 +96,6 @@ class GroupedOptimizer(torch.optim.Optimizer):
         if self._inner:
             raise ConfigurationError("A base from another library takes no group after its start.")
         if isinstance(param_group, dict):
-            self._refuse_options(param_group)
             if self.param_groups and "param_names" not in self.param_groups[0]:
                 self._take_names(param_group)
         _torch.without_dynamo(torch.optim.Optimizer.add_param_group)(self, param_group)
@@ -112,10 +111,6 @@ class GroupedOptimizer(torch.optim.Optimizer):
             except Exception:
                 self.param_groups.pop()
                 raise
-
-    def _refuse_options(self, group: dict[str, Any]) -> None:
-        for option in group.keys() & vars(self._opt.recipe.options):
-            raise ConfigurationError(f"{option} holds for a whole optimizer, not for a group.")
 
     def _take_names(self, group: dict[str, Any]) -> None:
         """Torch wants names in all groups or in none, and ours are kept beside the groups."""
@@ -153,7 +148,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         ):
             known = self._known = self._read_groups()
         for group, key in known.foreign:
-            habits.check_off(groups[group], key, self._opt.recipe)
+            habits.check_idle(groups[group], key, self._opt.recipe)
         return known
 
     def _read_groups(self) -> Model:
@@ -163,7 +158,6 @@ class GroupedOptimizer(torch.optim.Optimizer):
         }
         defaults = {k: v for k, v in self.defaults.items() if k != "differentiable"} | own
         for group in groups:  # one that was put there by hand lacks what `add_param_group` adds
-            self._refuse_options(group)
             if type(group["params"]) is not list:
                 given = group["params"]
                 group["params"] = [given] if isinstance(given, Tensor) else list(given)

@@ -22,6 +22,10 @@ _GROUP_KEYS = {
     *("weight_decay", "decoupled_weight_decay", "betas", "eps", "alpha", "rho", "lr"),
     *("initial_accumulator_value", "capturable", "differentiable"),
 }
+_REASONS = {
+    "capturable": "its step counts live on the host, where a CUDA graph would freeze them",
+    "differentiable": "a step in place records no gradients, as the rule's own update does",
+}
 _STATE_KEYS = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"),
     *("square_avg", "acc_delta", "grad_avg", "sum"),
@@ -29,19 +33,22 @@ _STATE_KEYS = {
 
 
 def foreign_keys(group: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    """The keys of a group that torch would act on, and that its rule lacks."""
-    return sorted((group.keys() & _GROUP_KEYS) - recipe.addresses.keys())
+    """The keys of a group that someone expects to act, and that its rule does not read."""
+    return sorted((group.keys() & {*_GROUP_KEYS, *vars(recipe.options)}) - recipe.addresses.keys())
 
 
-def check_off(group: Mapping[str, Any], key: str, recipe: Recipe) -> None:
+def check_idle(group: Mapping[str, Any], key: str, recipe: Recipe) -> None:
     """Refuse such a key unless it asks for nothing."""
-    value = group.get(key)
-    is_idle = key == "decoupled_weight_decay" and not group.get("weight_decay")
-    if not is_idle and (isinstance(value, Tensor) or value):
-        raise ConfigurationError(
-            f"A parameter group has {key}={value!r}, which {recipe.name} does not take and would "
-            f"ignore. Its groups take {', '.join(recipe.addresses)}."
-        )
+    value, options = group.get(key), vars(recipe.options)
+    if key in options:  # ZeroRedundancyOptimizer repeats every argument in every group
+        if (tuple(value) if isinstance(value, list) else value) != options[key]:
+            raise ConfigurationError(f"{key} holds for a whole optimizer, not for a group.")
+    elif isinstance(value, Tensor) or value:
+        if key != "decoupled_weight_decay" or group.get("weight_decay"):
+            reason = _REASONS.get(key, "the rule has no such argument")
+            raise ConfigurationError(
+                f"{recipe.name} cannot honour {key}={value!r}: {reason}. Leave it out."
+            )
 
 
 def check_state(names: Sequence[str], states: Iterable[Mapping[str, Any]], own: list[str]) -> None:

@@ -161,9 +161,9 @@ class RuleState:
             )
         if isinstance(init, Value) and not init.spec.host and (guess.host or init.spec.shape):
             guess = replace(init.spec, per_worker=False)
-        return graph.declare(name, self._tracer.specs.get(name, self.slot_spec(guess)), init)
+        return graph.declare(name, self._tracer.specs.get(name, self._slot_spec(guess)), init)
 
-    def slot_spec(self, value: Spec) -> Spec:
+    def _slot_spec(self, value: Spec) -> Spec:
         """The spec of a state that holds such values."""
         if value.host:
             return NUMBER

@@ -146,7 +146,7 @@ def _trace_until_stable(
                 error.args = (f"{error}\n{_NO_START.format(min(names))}",)
             raise
         state = RuleState(tracer, "", {})
-        specs = {name: state.slot_spec(spec_of(node)) for name, node in graph.writes.items()}
+        specs = {name: state._slot_spec(spec_of(node)) for name, node in graph.writes.items()}
         for name, kind in specs.items():  # once per worker, always per worker
             specs[name] = replace(
                 kind, per_worker=kind.per_worker | graph.slots[name].spec.per_worker
