@@ -103,6 +103,12 @@ def without_dynamo(method: _Function) -> _Function:
     )
 
 
+@functools.cache
+def _is_random(packet: Any) -> bool:
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+
+
 @contextlib.contextmanager
 def intercept_randomness(on_draw: Callable[[str], None]) -> Iterator[None]:
     """Call `on_draw` before each torch operation that uses a random generator."""
@@ -110,10 +116,8 @@ def intercept_randomness(on_draw: Callable[[str], None]) -> Iterator[None]:
     def call(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         packet: Any = getattr(func, "overloadpacket", None)
         packet = packet or getattr(torch.ops.aten, func.__name__, None)
-        if callable(getattr(packet, "overloads", None)):
-            overloads = [getattr(packet, name) for name in packet.overloads()]
-            if any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads):
-                on_draw(packet.__name__)
+        if hasattr(packet, "overloads") and _is_random(packet):
+            on_draw(packet.__name__)
         return func(*args, **(kwargs or {}))
 
     if _DispatchMode is None:  # this one does not see into functions that are written in Python

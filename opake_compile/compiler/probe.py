@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from typing import Any
 
+from opake_compile.compiler.program import size_inputs
 from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
-from opake_compile.graph.spec import Target
+from opake_compile.graph.host import HostFunction
+from opake_compile.graph.spec import Shape, Target
 from opake_compile.tracing.recipe import Hypers, Recipe
 from opake_compile.tracing.tracer import trace
 
@@ -18,29 +22,42 @@ _NEEDS = {
 }
 
 
-def check_arguments(recipe: Recipe, hypers: Hypers, honoured: set[str] | None = None) -> None:
-    """Raise `ConfigurationError` for a value out of range, or an option with nothing to act on.
+class Probe:
+    """Checks a recipe's arguments. It traces again only for numbers that take another branch."""
 
-    Args:
-        honoured: What the rule honours on the real leaves, once those are known. Until then, a
-            rule that fails on every made-up shape gets the benefit of the doubt.
-    """
-    target = Target(workers=recipe.options.worker_count)
-    wanted = {"key"} if recipe.options.key is not None else set()
-    for key, address in recipe.addresses.items():
-        value = hypers.values[key]
-        if address[-1] in _NEEDS and not any(value is off for off in _OFF):
-            wanted.add(address[-1])
-    found = honoured
-    for shape in _SHAPES:
-        if found is not None and wanted <= found:
-            break
-        try:
-            found = trace(recipe, hypers, shape, target).honoured | (found or set())
-        except (RuleError, UnfitLeaf):
-            continue
-    if found is not None and wanted - found:
-        option = min(wanted - found)
-        raise ConfigurationError(
-            f"{recipe.name} cannot honour {option}: the rule never calls {_NEEDS[option]}."
-        )
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._graphs: dict[Any, tuple[HostFunction, list[float], set[str]]] = {}
+
+    def _honoured(self, hypers: Hypers, shape: Shape) -> set[str]:
+        key = (repr(hypers.structure), shape)
+        if key in self._graphs:
+            guards, expected, honoured = self._graphs[key]
+            if guards(hypers.readable | size_inputs(shape)) == expected:
+                return honoured
+        graph = trace(self.recipe, hypers, shape, Target(workers=self.recipe.options.worker_count))
+        self._graphs[key] = HostFunction([*graph.guards]), [*graph.guards.values()], graph.honoured
+        return graph.honoured
+
+    def check(self, hypers: Hypers, honoured: set[str] | None = None) -> None:
+        """Raise `ConfigurationError` for a value out of range, or an option with nothing to act on.
+
+        Args:
+            honoured: What the rule honours on the real leaves, once those are known. Until then, a
+                rule that fails on every made-up shape gets the benefit of the doubt.
+        """
+        recipe, found = self.recipe, honoured
+        wanted = {"key"} if recipe.options.key is not None else set()
+        for key, address in recipe.addresses.items():
+            if address[-1] in _NEEDS and not any(hypers.values[key] is off for off in _OFF):
+                wanted.add(address[-1])
+        for shape in _SHAPES:
+            if found is not None and wanted <= found:
+                break
+            with contextlib.suppress(RuleError, UnfitLeaf):
+                found = self._honoured(hypers, shape) | (found or set())
+        if found is not None and wanted - found:
+            option = min(wanted - found)
+            raise ConfigurationError(
+                f"{recipe.name} cannot honour {option}: the rule never calls {_NEEDS[option]}."
+            )

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from opake_compile.compiler.probe import check_arguments
+from opake_compile.compiler.probe import Probe
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.functional import Transformation
 from opake_compile.graph.source import Line, rule_error
@@ -50,7 +50,7 @@ def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
         options = _with_those_of_bases({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)
         recipe = Recipe(function, arguments, options)
         if ACTIVE.get() is None:
-            check_arguments(recipe, recipe.resolve(recipe.defaults, 0))
+            Probe(recipe).check(recipe.resolve(recipe.defaults, 0))
         elif options != Options():
             raise rule_error("A base that is made inside a rule takes the outer rule's options.")
         return Transformation(recipe, functools.partial(factory, *args, **kwargs))

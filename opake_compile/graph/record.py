@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.node import map_aggregate
 
@@ -120,7 +122,25 @@ def _example(graph: Recorder, arg: Any) -> Any:
 def _run_example(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
     examples, keywords = map_aggregate((args, kwargs), lambda arg: _example(graph, arg))
     function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+    if ops.is_elementwise(ops.op_name(target)):
+        with contextlib.suppress(Exception):  # the full run below then says what is wrong
+            return _elementwise_example(function, examples, keywords)
     return function(*examples, **keywords)
+
+
+def _elementwise_example(function: Any, examples: Any, keywords: Any) -> torch.Tensor:
+    """From one element of each operand. Meta kernels are slow, and import Dynamo."""
+    shapes = []
+
+    def one_element(arg: Any) -> Any:
+        if not isinstance(arg, torch.Tensor):
+            return arg
+        shapes.append(tuple(arg.shape))
+        return torch.ones([1] * arg.ndim, dtype=arg.dtype, device="cpu")
+
+    args, kwargs = map_aggregate((examples, keywords), one_element)
+    dtype = function(*args, **kwargs).dtype
+    return torch.empty(np.broadcast_shapes(*shapes), dtype=dtype, device="meta")
 
 
 def _as_size(arg: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from opake_compile.backends.chain import Chain
 from opake_compile.compiler.kernels import Mode
-from opake_compile.compiler.probe import check_arguments
+from opake_compile.compiler.probe import Probe
 from opake_compile.compiler.program import Compiler, Program
 from opake_compile.errors import RuleError, UnfitLeaf
 from opake_compile.graph.spec import Target
@@ -92,8 +92,9 @@ class Engine:
     def check(self, hypers: Hyperparameters, programs: Sequence[Program], groups: range) -> None:
         """Refuse an option of these groups that their rule has nothing to apply to."""
         honoured = {option for program in programs for option in program.graph.honoured}
+        probes = {recipe: Probe(recipe) for recipe in hypers.recipes}
         for group in groups:
-            check_arguments(hypers.recipes[group], hypers[group], honoured if programs else None)
+            probes[hypers.recipes[group]].check(hypers[group], honoured if programs else None)
 
     def initial(
         self, leaves: Leaves, params: Sequence[Any], hypers: Hyperparameters, **details: Any
