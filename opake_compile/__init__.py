@@ -1,13 +1,16 @@
 """Optimizers for differentially private training, compiled from short update rules."""
 
+from opake_compile import privacy
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError, RuleError
 from opake_compile.fronts.classes import optimizer_class
 from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.gradients import NoisedPytree, SecondMomentNoiseOutput
 from opake_compile.fronts.in_place import CompiledOptimizer, compile
 from opake_compile.fronts.opacus import attach_opacus
+from opake_compile.fronts.private import ClippedPytree
 from opake_compile.fronts.rule import rule
 from opake_compile.fronts.trainer import trainer_callback
+from opake_compile.over_opacus.make_private import make_private
 from opake_compile.report.explain import explain
 from opake_compile.report.report import Report
 from opake_compile.tracing.context import require
@@ -29,6 +32,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",
+    "ClippedPytree",
     "CompiledOptimizer",
     "ConfigurationError",
     "InputTypeError",
@@ -46,9 +50,11 @@ __all__ = [
     "global_norm",
     "global_rms",
     "global_sum",
+    "make_private",
     "optim",
     "optimizer_class",
     "optimizers",
+    "privacy",
     "require",
     "rule",
     "serialization",

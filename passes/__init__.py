@@ -4,11 +4,13 @@ from opake_compile.passes.drop_hints import drop_hints
 from opake_compile.passes.noise_variance import noise_variance
 from opake_compile.passes.paired_stream import paired_stream
 from opake_compile.passes.precision import precision
+from opake_compile.passes.private_noise import private_noise
 from opake_compile.passes.rms_clip import rms_clip
 from opake_compile.passes.scalar_hoisting import scalar_hoisting
 from opake_compile.passes.shard_sums import shard_sums
 
 PASSES = (
+    private_noise,
     paired_stream,
     noise_variance,
     rms_clip,

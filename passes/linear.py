@@ -1,4 +1,7 @@
-"""An analysis for passes: write a value as `a·g + b`, where `a` and `b` are free of noise."""
+"""An analysis for passes: write a value as `Σ aᵢ·xᵢ + b`, with `aᵢ` and `b` free of noise.
+
+Each `xᵢ` is a source of noise: the gradient, or one call of `oc.gaussian`.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ from opake_compile.graph.walk import ancestors
 
 
 class NotLinear(Exception):
-    """The value is not `a·g + b`, because of `node`."""
+    """The value is not `Σ aᵢ·xᵢ + b`, because of `node`."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
 
 
 class _Term(NamedTuple):
-    """`a·g`, with the elements of `g` moved about by the nodes in `moves`."""
+    """`a·x`, with the elements of `x` moved about by the nodes in `moves`."""
 
     a: Any
     moves: tuple[Node, ...] = ()
@@ -33,30 +36,41 @@ def is_noise_free(node: Node) -> bool:
     return node.target in hints or ops.op_name(node) in ops.LIKES
 
 
-def coefficient(x: Value) -> Any:
-    """The `a` of a value: a Python number or a graph value. Raises `NotLinear`."""
-    terms: dict[Node, _Term] = {}
-    for node in ancestors([x.node], stop=is_noise_free):
-        if node.op == "placeholder":
-            if node.meta["source"][0] == "grad":
-                terms[node] = _Term(1)
-            elif node.meta["source"][0] in ("noise", "foreign"):
-                raise NotLinear(node)
+def is_gradient(node: Node) -> bool:
+    """Whether a node is the gradient as the rule sees it."""
+    return node.target is marks.noised or node.meta.get("source", ("",))[0] == "grad"
+
+
+def coefficients(x: Value) -> dict[Node, Any]:
+    """The `a` of each source in a value: a Python number or a graph value. Raises `NotLinear`."""
+    terms: dict[Node, dict[Node, _Term]] = {}
+    for node in ancestors([x.node], stop=lambda node: is_noise_free(node) or is_gradient(node)):
+        role = node.meta.get("source", ("",))[0]
+        if is_gradient(node) or role == "noise":
+            terms[node] = {node: _Term(1)}
+        elif role == "foreign":
+            raise NotLinear(node)
         elif not is_noise_free(node) and any(arg in terms for arg in node.all_input_nodes):
-            found = [terms.get(arg) if isinstance(arg, Node) else None for arg in node.args]
+            found = [terms.get(arg, {}) if isinstance(arg, Node) else {} for arg in node.args]
             args = [Value(x.graph, arg) if isinstance(arg, Node) else arg for arg in node.args]
-            terms[node] = _combine(node, args, found)
-    return terms[x.node].a if x.node in terms else 0
+            if not any(found):
+                raise NotLinear(node)
+            terms[node] = {}
+            for source in dict.fromkeys(source for operand in found for source in operand):
+                own = [operand.get(source) for operand in found]
+                terms[node][source] = _combine(node, args, own, [bool(t) for t in found])
+    return {source: term.a for source, term in terms.get(x.node, {}).items()}
 
 
 def _times(a: Any, factor: Any) -> Any:
     return factor if type(a) is int and a == 1 else a * factor
 
 
-def _combine(node: Node, args: list[Any], terms: list[_Term | None]) -> _Term:
+def _combine(node: Node, args: list[Any], terms: list[_Term | None], noised: list[bool]) -> _Term:
+    """One source's term in a node. `noised` says which operands hold any source at all."""
     name = ops.op_name(node)
     noisy = [term for term in terms if term is not None]
-    if not noisy or any(term.moves != noisy[0].moves for term in noisy):
+    if any(term.moves != noisy[0].moves for term in noisy):
         raise NotLinear(node)
     a, moves = [0 if term is None else term.a for term in terms], noisy[0].moves
     if name == "add":
@@ -65,11 +79,11 @@ def _combine(node: Node, args: list[Any], terms: list[_Term | None]) -> _Term:
         return _Term(a[0] if terms[1] is None else a[0] - a[1], moves)
     if name == "neg":
         return _Term(-a[0], moves)
-    if name == "mul" and len(noisy) == 1:
+    if name == "mul" and sum(noised) == 1:
         return _Term(_times(noisy[0].a, args[terms.index(None)]), moves)
-    if name == "truediv" and terms[1] is None:
+    if name == "truediv" and not noised[1]:
         return _Term(a[0] / args[1], moves)
-    if name == "where" and len(args) == 3 and terms[0] is None:
+    if name == "where" and len(args) == 3 and not noised[0]:
         return _Term(torch.where(args[0], 1.0 * a[1], 1.0 * a[2]), moves)
     if name == "detach" or (name in ops.CASTS and spec_of(node).dtype.is_floating_point):
         return noisy[0]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
+
+from torch.fx import Node
 
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.spec import NUMBER
 from opake_compile.graph.value import Value
-from opake_compile.passes.linear import NotLinear, coefficient
+from opake_compile.passes.linear import NotLinear, coefficients, is_gradient
 
 
 def noise_variance(graph: RuleGraph) -> None:
@@ -20,7 +23,8 @@ def noise_variance(graph: RuleGraph) -> None:
     After:   nu′ = β·nu + (1 − β)·x²;  φ′ = β·φ + (1 − β)·a²σ²
              v = where(nu′ − φ′ > 0, nu′ − φ′, nu′), or max(nu′ − φ′, γ, κ·φ′) with floors
 
-    `φ` is one number on the host if `a` is, and a tensor otherwise.
+    `φ` is one number on the host if `a` is, and a tensor otherwise. Noise that the rule adds
+    with `oc.gaussian` is independent of the gradient's, so the variances add.
     """
     moments = [m for m in graph.find(marks.second_moment) if m.node.kwargs["correct"]]
     # All variances come first: a correction is not linear, and must stay behind its mark.
@@ -41,17 +45,18 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
     name, x = moment.detail("name"), moment.detail("square").operand
     graph.line = moment.node.meta["line"]
     try:
-        a = coefficient(x)
+        sources = coefficients(x) or {graph.grad.node: 0}
     except NotLinear as error:
         culprit = error.node.meta.get("label") if not error.node.args else ops.op_name(error.node)
         raise rule_error(
             f"The noise correction of {name!r} cannot be derived. The value that is squared must "
-            f"be a·g + b with a and b free of noise, and here it goes through `{culprit}`. "
+            "be a·g + b with a and b free of noise, or that plus oc.gaussian, and here it goes "
+            f"through `{culprit}`. "
             "Square a linear function of g, or leave noise_bias_correction off.",
             error.node.meta["line"] or graph.line,
         ) from None
-    deviation = graph.sigma if type(a) is int and abs(a) == 1 else a * graph.sigma
-    variance, decay = deviation * deviation, moment.detail("decay")
+    variances = [_variance(graph, source, a) for source, a in sources.items()]
+    variance, decay = functools.reduce(operator.add, variances), moment.detail("decay")
     if not variance.spec.host or (isinstance(decay, Value) and not decay.spec.host):
         variance = variance + x.zeros_like()
         if moment.detail("axis") is not None:
@@ -62,6 +67,13 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
     new.node.meta["label"] = f"{name}_phi′"
     graph.writes[f"{name}_phi"] = new.node
     return old, new
+
+
+def _variance(graph: RuleGraph, source: Node, a: Any) -> Any:
+    """What one source adds. A rule's own noise is standard, and its scale is part of `a`."""
+    if is_gradient(source):
+        a = graph.sigma if type(a) is int and abs(a) == 1 else a * graph.sigma
+    return a * a
 
 
 def _subtract(moment: Value, phi: Value, v: Value) -> Any:

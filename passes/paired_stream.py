@@ -9,7 +9,7 @@ from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
-from opake_compile.passes.linear import NotLinear, coefficient, is_noise_free
+from opake_compile.passes.linear import NotLinear, coefficients, is_gradient, is_noise_free
 
 DROP_IT = "Pass `.noisy_grads` to drop the second stream on purpose."
 
@@ -42,9 +42,12 @@ def paired_stream(graph: RuleGraph) -> None:
 def _is_the_gradient(x: Value) -> bool:
     """Whether `x` is the gradient, give or take its sign and L2 decay."""
     try:
-        a = coefficient(x)
+        sources = coefficients(x)
     except NotLinear:
         return False
+    if len(sources) != 1 or not is_gradient(next(iter(sources))):
+        return False
+    (a,) = sources.values()
     uses_state = any(
         node.target in (marks.previous, marks.second_moment)
         or node.meta.get("source", ("",))[0] == "state"

@@ -133,6 +133,6 @@ def test_check(run, words, verdicts):
 
 
 def test_check_finds_a_correction_that_is_wrong(run):
-    with mock.patch.dict(noise_variance.__globals__, coefficient=lambda x: 1):
+    with mock.patch.dict(noise_variance.__globals__, coefficients=lambda x: {x.graph.grad.node: 1}):
         status, out, _ = run("check", f"{RULES}:adabelief")
     assert status == 1 and "FAIL  noise correction" in out and "0.81" in out

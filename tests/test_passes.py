@@ -12,7 +12,7 @@ from expecttest import assert_expected_inline
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, Functional, close, noised, sigma_at, tensors, train
 from opake_compile.graph import marks
-from opake_compile.graph.spec import Target, spec_of
+from opake_compile.graph.spec import Noise, Target, spec_of
 from opake_compile.passes import PASSES
 from opake_compile.report.graphs import describe_graph
 from rules import adabelief
@@ -63,6 +63,21 @@ v = second_moment(nu')
 u = direction(g / sqrt(v))
 nu <- nu'
 update <- -lr*u""",
+    )
+
+
+def test_snapshot_of_private_noise():
+    assert_expected_inline(
+        changes("private_noise", small(), noise=Noise(kept=2)),
+        """\
+- nu' = beta*nu + (1 - beta)*square(g)
+- u = direction(g / sqrt(v))
++ n = noise_weight_0*z + noise_weight_1*past_noise_1 + noise_weight_2*past_noise_2
++ noised_g = g + noise_scale*n
++ noised_g2 = noised(noised_g)
++ nu' = beta*nu + (1 - beta)*square(noised_g2)
++ u = direction(noised_g2 / sqrt(v))
++ past_noise_2 <- n""",
     )
 
 

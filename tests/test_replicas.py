@@ -46,13 +46,19 @@ def test_ddp_ranks_stay_bit_identical(ranks):
 
 
 def in_opakes_pattern():
-    import across_ranks
+    from opake.distributed import sum_gradients
+    from opake.dpsgd.noise import gaussian_noise
+    from opake.random import key
+    from opake.types import ClippedPytree
 
     for case in EVERYTHING_ON:
-        with mock.patch.object(
-            oc.optimizers, "adamw", return_value=case.make(oc.optimizers, **EAGER)
-        ):
-            model, optimizer, _ = across_ranks.train(steps=3)
+        optimizer = oc.compile(case.make(oc.optimizers, **EAGER), model := mlp())
+        shapes = {name: param.shape for name, param in model.named_parameters()}
+        noise, noise_state = gaussian_noise(noise_multiplier=2.0, key=key(0))
+        for step in range(3):
+            own = ClippedPytree(tensors(10 * step + dist.get_rank(), shapes), 1.0)
+            grads, noise_state = noise(sum_gradients(own), noise_state)
+            optimizer.step(grads=grads)
         same(*everyones((dict(model.state_dict()), optimizer.state_dict())))
 
 

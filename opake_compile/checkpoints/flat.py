@@ -5,6 +5,7 @@
     steps/LEAF              a leaf's own count
     state/NAME/LEAF         a leaf's state
     inner/NAME/...          the state of a base from another library
+    privacy, secret         a private run, and what its checkpoint has to say of itself
 
 A leaf's name comes last and is never split. Every other part is percent-encoded.
 """
@@ -19,8 +20,9 @@ from urllib.parse import quote
 import optree
 from torch import Tensor
 
-from opake_compile.checkpoints import opake, values
+from opake_compile.checkpoints import opake, private, values
 from opake_compile.errors import CheckpointError, InputTypeError
+from opake_compile.fronts.private import Run
 from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import listing
 from opake_compile.runtime.state import StateColumns
@@ -56,7 +58,11 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
 
         return optree.tree_map_with_path(leaf, node, is_leaf=lambda x: isinstance(x, State))
 
-    visit(Entry(f"{prefix}format", "", values.VERSION, "format"))
+    ledger = node.privacy.ledger if node.privacy else None
+    visit(Entry(f"{prefix}format", "", private.version(ledger), "format"))
+    run = node.privacy and visit(Entry(f"{prefix}privacy", "", node, "privacy"))
+    if notice := private.notice(ledger):
+        visit(Entry(f"{prefix}secret", "", notice, "notice"))
     visit(Entry(f"{prefix}rule", "", node.rule, "rule"))
     step = visit(Entry(f"{prefix}step", "", node.step, "count"))
     paired = visit(Entry(f"{prefix}paired", "", node.paired))
@@ -68,7 +74,7 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
             for leaf_name, value in zip(tree.names, column, strict=True)
         ]
     inner = {k: _map(visit, v, f"{prefix}inner/{_part(k)}/") for k, v in node.inner.items()}
-    return state_of(node.rule, step, paired, tree, StateColumns(columns), node.shapes, inner)
+    return state_of(node.rule, step, paired, tree, StateColumns(columns), node.shapes, inner, run)
 
 
 def _entries(state: Any) -> dict[str, Entry]:
@@ -87,7 +93,10 @@ def _entries(state: Any) -> dict[str, Entry]:
 
 def save(state: Any) -> dict[str, Any]:
     """The flat layout of a state."""
-    return {path: values.copy_of(entry.value) for path, entry in _entries(state).items()}
+    return {
+        path: value.privacy.ledger.save(value.step) if role == "privacy" else values.copy_of(value)
+        for path, (_, _, value, role) in _entries(state).items()
+    }
 
 
 def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
@@ -99,12 +108,11 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
     if isinstance(template, State) and opake.wrote(saved):
         saved = opake.translate(template, saved, rename is not None, strict)
     entries = _entries(template)
+    runs = _runs(entries, saved)
     if strict and not saved and any(isinstance(e.value, Tensor) for e in entries.values()):
         raise CheckpointError("The checkpoint is empty, and this optimizer has state.")
     for path, entry in entries.items():
-        if entry.role == "format" and path in saved:
-            values.check_version(saved[path])
-        elif entry.role == "rule" and strict and saved.get(path, entry.value) != entry.value:
+        if entry.role == "rule" and strict and saved.get(path, entry.value) != entry.value:
             raise CheckpointError(
                 f"The checkpoint is of {saved[path]}, not of {entry.value}. Pass strict=False to "
                 "take the state that the two share."
@@ -113,13 +121,31 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
 
     def visit(entry: Entry) -> Any:
         path = entry.head + entry.leaf
-        if path not in found or entry.role in ("format", "rule"):
+        if entry.role == "privacy":
+            prefix = path.removesuffix("privacy")
+            private.check_history(runs[path].ledger, prefix, list(entry.value.shapes), found)
+            return runs[path]
+        if path not in found or entry.role in ("format", "rule", "notice"):
             return values.copy_of(entry.value)
         if entry.role == "count":
             return values.count(repr(path), found[path])
         return values.like(repr(path), entry.value, found[path])
 
     return _map(visit, template)
+
+
+def _runs(entries: dict[str, Entry], saved: Mapping[str, Any]) -> dict[str, Run]:
+    """The private run that each state goes on with, by its path. No `strict` lets one be lost."""
+    runs = {}
+    for path, entry in entries.items():
+        if entry.role == "format":
+            values.check_version(saved.get(path, 1))
+            at, step = (path.removesuffix("format") + name for name in ("privacy", "step"))
+            run = entries[at].value.privacy if at in entries else None
+            found = private.read(run and run.ledger, saved.get(at), saved.get(step))
+            if run and found:
+                runs[at] = Run(run.ledger.fork(found), run.leaves)
+    return runs
 
 
 def _match(

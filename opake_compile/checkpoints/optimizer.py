@@ -15,7 +15,7 @@ from typing import Any
 import optree
 from torch import Tensor
 
-from opake_compile.checkpoints import flat, torch_optim, values
+from opake_compile.checkpoints import flat, private, torch_optim, values
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.fronts import foreign
 from opake_compile.fronts.groups import (
@@ -28,8 +28,10 @@ from opake_compile.fronts.groups import (
     GroupedOptimizer,
 )
 from opake_compile.fronts.parameters import trained
+from opake_compile.fronts.private import Run
 from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree, listing
+from opake_compile.privacy.ledger import Entries
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import MARK_OPTIONS, OPTION_DEFAULTS, primitive
@@ -86,6 +88,8 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
         | {NAMES: [model.names[at] for at in group["params"]]}
         for group in saved["param_groups"]
     ]
+    for group in groups if optimizer._ledger else ():
+        group[private.PRIVACY] = optimizer._ledger and optimizer._ledger.save(group[STEP])
     if inner := _inner(optimizer):
         groups[0][INNER] = flat.save(inner)
     return {"state": states, "param_groups": groups}
@@ -113,8 +117,9 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     memory = StateColumns({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
     shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
     step, paired = (optimizer.param_groups[0][key] for key in (STEP, PAIRED))
+    run = Run(optimizer._ledger, ()) if optimizer._ledger else None
     return state_of(
-        optimizer._opt.recipe.name, step, paired, tree, memory, shapes, _inner(optimizer)
+        optimizer._opt.recipe.name, step, paired, tree, memory, shapes, _inner(optimizer), run
     )
 
 
@@ -130,6 +135,7 @@ class Loader:
         self.trained = trained(self.model.params)
         self.states: list[dict[str, Any]] = []
         self.inner: dict[str, Any] = {}
+        self.run: Entries | None = None
 
     def check(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
         """Raise unless the checkpoint fits, and give torch its groups."""
@@ -160,6 +166,8 @@ class Loader:
         """Put in what `check` kept back."""
         self.optimizer.state.update(zip(self.model.params, self.states, strict=True))
         self.optimizer._inner = self.inner
+        if self.optimizer._ledger and self.run:
+            self.optimizer._ledger.restore(self.run)
 
     def _read_flat(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
         state = flat.load(as_state(self.optimizer, everything=True), saved, None, strict=True)
@@ -171,7 +179,7 @@ class Loader:
             }
             own = torch_optim.renamed(own, self.optimizer._opt.recipe.state_names)
             self.states.append(own if own["step"] else {"step": 0})
-        self.inner = state.inner
+        self.inner, self.run = state.inner, state.privacy and state.privacy.ledger.entries
         return [
             group
             | {STEP: state.step, PAIRED: state.paired, "params": list(range(len(group["params"])))}
@@ -184,6 +192,7 @@ class Loader:
         if not is_whole or not all(isinstance(g, dict) and "params" in g for g in theirs):
             raise CheckpointError("The checkpoint is damaged: it lacks its state or its groups.")
         theirs = self._with_frozen(theirs)
+        self.run = private.read(optimizer._ledger, *map(theirs[0].get, (private.PRIVACY, STEP)))
         is_torchs = RULE not in theirs[0]
         keys = [key for group in theirs for key in group["params"]]
         if strays := saved["state"].keys() - set(keys):
@@ -218,7 +227,8 @@ class Loader:
                     )
             # A schedule is code, which no checkpoint holds, so it stays.
             schedules = {key: value for key, value in ours.items() if callable(value)}
-            own = {k: v for k, v in group.items() if k not in (NAMES, INNER, "param_names")}
+            left_out = (NAMES, INNER, "param_names", private.PRIVACY)
+            own = {k: v for k, v in group.items() if k not in left_out}
             groups.append(
                 {k: ours[k] for k in optimizer.defaults if k in ours}
                 | copy.deepcopy(own)

@@ -11,7 +11,7 @@ from torch import Tensor
 from opake_compile.errors import CheckpointError
 from opake_compile.runtime.sharding import is_dtensor, sharding_of
 
-VERSION = 1
+VERSION = 2
 
 
 def check_version(version: Any) -> None:

@@ -47,7 +47,8 @@ class Probe:
                 rule that fails on every made-up shape gets the benefit of the doubt.
         """
         recipe, found = self.recipe, honoured
-        wanted = {"key"} if recipe.options.key is not None else set()
+        is_for_rule = recipe.options.key is not None and recipe.options.privacy is None
+        wanted = {"key"} if is_for_rule else set()
         for key, address in recipe.addresses.items():
             if address[-1] in _NEEDS and not any(hypers.values[key] is off for off in _OFF):
                 wanted.add(address[-1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torchopt.base import GradientTransformation
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts import foreign, gradients
+from opake_compile.fronts import foreign, gradients, private
 from opake_compile.fronts.preparation import Request, prepare
 from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree
+from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves, trainable
 from opake_compile.tracing.recipe import Recipe
@@ -27,13 +28,21 @@ class Transformation(GradientTransformation):  # type: ignore[misc]
     """An optimizer before it has met a model: a rule with its arguments."""
 
     recipe: Recipe
-    _remake: Callable[[], Transformation]
+    _remake: Callable[..., Transformation]
 
     def __new__(cls, recipe: Recipe, remake: Callable[[], Transformation]) -> Transformation:
         front = _Functional(recipe)
         self: Transformation = super().__new__(cls, front.init, front.update)
         self.recipe, self._remake = recipe, remake
         return self
+
+    def batches(self, state: State) -> Iterator[torch.Tensor]:
+        """With `privacy=`, the records' indices for each update that is left of a state's run."""
+        return private.required(_ledger_of(state), "batches()").batches()
+
+    def epsilon(self, state: State) -> float:
+        """With `privacy=`, the ε that a state's run has spent so far, at the plan's δ."""
+        return private.required(_ledger_of(state), "epsilon()").epsilon()
 
     def __reduce__(self) -> Any:
         return self._remake, ()
@@ -44,6 +53,12 @@ class Transformation(GradientTransformation):  # type: ignore[misc]
     def __repr__(self) -> str:
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.recipe.defaults.items())
         return f"{self.recipe.name}({arguments})"
+
+
+def _ledger_of(state: State) -> Ledger | None:
+    if not isinstance(state, State):
+        raise InputTypeError(f"state must come from init; got {type(state).__name__}.")
+    return state.privacy.ledger if state.privacy else None
 
 
 class _Functional:
@@ -70,7 +85,9 @@ class _Functional:
         columns = self.engine.initial(leaves, flat, hypers)
         bases = foreign.bases_of(p for _, _, p in self.engine.leaf_programs(leaves, hypers))
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
-        return state_of(self.recipe.name, 0, False, tree, columns, shapes, inner)
+        ledger = private.start(self.recipe.options)
+        run = private.Run(ledger, leaves.items) if ledger else None
+        return state_of(self.recipe.name, 0, False, tree, columns, shapes, inner, run)
 
     @_torch.outside_torch_compile
     def update(
@@ -80,6 +97,7 @@ class _Functional:
         *,
         params: Any = None,
         inplace: bool = False,
+        max_norm: Any = None,
         noise_stddev: Any = None,
         noisy_squared_grads: Any = None,
     ) -> tuple[Any, State]:
@@ -87,20 +105,26 @@ class _Functional:
 
         Args:
             updates: The gradients: a pytree, a `NoisedPytree` or a `SecondMomentNoiseOutput`.
+                With `privacy=`, a `ClippedPytree`.
             inplace: Lets the next state take the memory of `state`, which must not be used again.
+            max_norm: With `privacy=`, the bound of gradients that are plain tensors.
             noise_stddev: σ, for gradients that are plain tensors.
             noisy_squared_grads: A second stream, for gradients that are plain tensors.
         """
         if not isinstance(state, State) or state.rule != self.recipe.name:
             found = f"that of {state.rule}" if isinstance(state, State) else type(state).__name__
             raise InputTypeError(f"state must come from {self.recipe.name}'s init; got {found}.")
-        streams = gradients.unwrap(updates, noise_stddev, noisy_squared_grads)
+        private.check_plan(state.privacy, self.recipe.options)
+        noise = noise_stddev, noisy_squared_grads
+        updates, claim = private.unwrap(_ledger_of(state), updates, max_norm, *noise)
+        streams = gradients.unwrap(updates, *noise)
         tree, workers = tree_of(state), self.recipe.options.workers
         grads, flat = tree.flatten(streams.grads, "gradients"), None
         if self.recipe.options.process_group is not None:
             wanted = (at for at, name in enumerate(tree.names) if name in state.shapes)
             gradients.require_all(tree.names, grads, wanted)
         if params is None:
+            grads = state.privacy.filled(grads) if state.privacy else grads
             leaves = self._leaves(tree, state.shapes, grads, "gradient", int(workers is not None))
         else:
             flat = tree.flatten(params, "parameters")
@@ -110,14 +134,21 @@ class _Functional:
         squares = streams.squares
         squares = None if squares is None else tree.flatten(squares, "squared gradients")
         given, columns = gradients.Streams(grads, squares, streams.sigma), columns_of(state)
-        earlier = (state.step, state.paired, state.inner, tree)
+        earlier = (state.step, state.paired, state.inner, tree, claim)
         request = Request(
             leaves, given, tree.paths, flat, [self.recipe.defaults], columns, *earlier
         )
         step = prepare(self.engine, request, Mode.REUSE_STATE if inplace else Mode.PURE)
-        results = self.engine.step(step.schedule, step.inputs)
+        results = step.take(self.engine)
         new = state_of(
-            state.rule, state.step + 1, step.paired, tree, columns, state.shapes, step.inner
+            state.rule,
+            state.step + 1,
+            step.paired,
+            tree,
+            columns,
+            state.shapes,
+            step.inner,
+            state.privacy,
         )
         return tree.unflatten(results), new
 

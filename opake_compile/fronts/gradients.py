@@ -55,7 +55,7 @@ def _unwrap(stream: Any, what: str) -> tuple[Any, Any, bool]:
     if has_fields or (hasattr(stream, "grads") and hasattr(stream, "squared_grads")):
         raise InputTypeError(
             f"The {what} are a {type(stream).__name__}: clipped, but never noised. Training on "
-            "them would not be private. Pass them through the noise mechanism first."
+            "them would not be private. Add the noise first, or give the rule privacy=."
         )
     return stream, None, False
 

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from opake_compile import _torch
-from opake_compile.checkpoints.values import VERSION
+from opake_compile.checkpoints.private import group_keys, version
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts import habits
+from opake_compile.fronts import habits, private
 from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.parameters import Matcher, find_parameters
 from opake_compile.fronts.trees import Path, Tree
+from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf, Leaves, trainable
@@ -54,6 +55,9 @@ class Model(NamedTuple):
 class GroupedOptimizer(torch.optim.Optimizer):
     """It reads `param_groups` afresh each time, since training stacks edit them."""
 
+    _ledger: Ledger | None = None
+    _starts_a_run = True
+
     def __init__(self, opt: Transformation, model: Any) -> None:
         if recipe_of(opt) is None:
             raise InputTypeError(
@@ -68,8 +72,9 @@ class GroupedOptimizer(torch.optim.Optimizer):
             )
         self._opt, self._inner, self._under_zero = opt, dict[str, Any](), habits.is_made_by_zero()
         params, self._aliases, self._tree, self._twins = find_parameters(model)
+        self._ledger = ledger = private.start(opt.recipe.options) if self._starts_a_run else None
         self._reset()
-        own = {RULE: opt.recipe.name, FORMAT: VERSION, STEP: 0, TRAINING: True, PAIRED: False}
+        own = {RULE: opt.recipe.name, FORMAT: version(ledger)} | _OWN | group_keys(ledger)
         self._is_made = False
         super().__init__(params, opt.recipe.defaults | own)
         self._is_made = True
@@ -81,10 +86,12 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._known: Model | None = None
         self._leaves = Leaves([], [], [])
         self._first_group: dict[str, Any] = {}
+        if self._ledger is not None:
+            private.catch_grad_scaler(self)
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_opt", "_aliases", "_tree", "_twins", "_inner", "_under_zero", "_is_made")
-        return super().__getstate__() | {name: getattr(self, name) for name in own}
+        return super().__getstate__() | {name: getattr(self, name) for name in (*own, "_ledger")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

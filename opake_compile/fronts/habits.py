@@ -83,6 +83,11 @@ def check_shares(
     """Refuse a rule that needs more than the share of the model that this rank steps."""
     for leaf, program, param in programs:
         is_flat = _torch.is_flat_shard(param)
+        if recipe.options.privacy and (is_flat or under_zero):
+            raise ConfigurationError(
+                "privacy= needs each rank to know its parameters' places in the whole model, which "
+                "FSDP1 and ZeroRedundancyOptimizer hide. Use DDP, or fully_shard (FSDP2)."
+            )
         if is_flat and (not program.flat or program.reads_sizes or program.graph.shape_use):
             need = f"the shape of {leaf.name!r}, which FSDP1 has flattened"
         elif program.sums and (under_zero or (is_flat and dist.get_world_size() > 1)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from opake_compile import _torch
 from opake_compile.checkpoints import optimizer as checkpoints
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
-from opake_compile.fronts import diagnostics, gradients, habits
+from opake_compile.fronts import diagnostics, gradients, habits, private
 from opake_compile.fronts.groups import PAIRED, STEP, TRAIN_PARAM, TRAINING, GroupedOptimizer, Model
 from opake_compile.fronts.parameters import check_twins, trained
 from opake_compile.fronts.preparation import Request, prepare
@@ -59,6 +59,7 @@ class CompiledOptimizer(GroupedOptimizer):
         closure: Callable[[], Any] | None = None,
         *,
         grads: Any = None,
+        max_norm: Any = None,
         noise_stddev: Any = None,
         noisy_squared_grads: Any = None,
     ) -> Any:
@@ -66,6 +67,8 @@ class CompiledOptimizer(GroupedOptimizer):
 
         Args:
             grads: A pytree, a `NoisedPytree` or a pair, to use in place of each `.grad`.
+                With `privacy=`, a `ClippedPytree`.
+            max_norm: With `privacy=`, the bound of gradients that are plain tensors.
             noise_stddev: σ, for gradients that are plain tensors.
             noisy_squared_grads: A second stream, for gradients that are plain tensors.
         """
@@ -73,14 +76,26 @@ class CompiledOptimizer(GroupedOptimizer):
             raise InputTypeError("step's first argument is a closure. Pass gradients as grads=.")
         if not self.param_groups[0].get(TRAINING, True):
             raise ConfigurationError("The model holds its averaged weights. Call train() first.")
+        if self._ledger is not None:
+            private.refuse_grad_scaler(self)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step(gradients.unwrap(grads, noise_stddev, noisy_squared_grads))
+        noise = noise_stddev, noisy_squared_grads
+        grads, claim = private.unwrap(self._ledger, grads, max_norm, *noise)
+        self._step(gradients.unwrap(grads, *noise), claim)
         return loss
 
-    def _step(self, streams: gradients.Streams) -> None:
+    def batches(self) -> Iterator[Tensor]:
+        """With `privacy=`, the records' indices for each step that is left. Each takes one step."""
+        return private.required(self._ledger, "batches()").batches()
+
+    def epsilon(self) -> float:
+        """With `privacy=`, the ε that the steps so far have spent, at the plan's δ."""
+        return private.required(self._ledger, "epsilon()").epsilon()
+
+    def _step(self, streams: gradients.Streams, claim: private.Claim | None) -> None:
         model, groups = self._model(), self.param_groups
         if streams.grads is None:
             grads, paths = list(map(_grad, model.params)), model.paths
@@ -92,8 +107,12 @@ class CompiledOptimizer(GroupedOptimizer):
             squares = model.matcher.match(squares, "squared gradients")[0]
         states = self._states(model)
         state = StateColumns({"step": [own.get("step", 0) for own in states]})
-        changing = [p for p, grad in zip(model.params, grads, strict=True) if grad is not None]
-        params = self._taking_part(model, grads, len(changing))
+        if claim is None:
+            changing = [p for p, grad in zip(model.params, grads, strict=True) if grad is not None]
+            params = self._taking_part(model, grads, len(changing))
+        else:  # every trained parameter moves, with a gradient or without
+            params = self._describe(model, private.trained_only(model.params))
+            changing = [param for param in params if param is not None]
         if not changing:
             if streams.grads is None and not any(param.requires_grad for param in model.params):
                 warnings.warn(
@@ -111,7 +130,7 @@ class CompiledOptimizer(GroupedOptimizer):
 
         count, given = groups[0][STEP], gradients.Streams(grads, squares, streams.sigma)
         earlier = (count, groups[0][PAIRED], self._inner, model.tree)
-        request = Request(self._leaves, given, paths, params, groups, state, *earlier)
+        request = Request(self._leaves, given, paths, params, groups, state, *earlier, claim)
         step = prepare(self._engine, request, Mode.IN_PLACE, read_state)
 
         def commit() -> None:
@@ -125,7 +144,7 @@ class CompiledOptimizer(GroupedOptimizer):
             self._inner, self._state_keys = step.inner, sum(map(len, states))
             self._last_step = diagnostics.LastStep(step.schedule, step.inputs.hypers)
 
-        self._engine.step(step.schedule, step.inputs, commit)
+        step.take(self._engine, commit)
 
     def _states(self, model: Model) -> list[dict[str, Any]]:
         try:
@@ -150,6 +169,9 @@ class CompiledOptimizer(GroupedOptimizer):
                 else None
                 for p, grad, leaf in zip(params, grads, planned, strict=True)
             ]
+        return self._describe(model, params)
+
+    def _describe(self, model: Model, params: list[Any]) -> list[Any]:
         if not self._leaves.describes(params):
             leaves = Leaves(model.names, model.groups, params)
             self._check_shares(self._engine.leaf_programs(leaves, self._hypers(), in_place=True))

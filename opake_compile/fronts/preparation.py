@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
-from opake_compile.fronts import foreign, gradients
+from opake_compile.fronts import foreign, gradients, private
 from opake_compile.fronts.trees import Path, Tree
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Group
@@ -32,6 +33,7 @@ class Request(NamedTuple):
         step: The number of steps before this one.
         paired: Whether any of them brought a paired stream.
         inner: The states of bases from other libraries, which take trees of the shape of `tree`.
+        privacy: The run and the gradients' bound, if there is a plan.
     """
 
     leaves: Leaves
@@ -44,6 +46,7 @@ class Request(NamedTuple):
     paired: bool
     inner: dict[str, Any]
     tree: Tree
+    privacy: private.Claim | None = None
 
 
 @dataclass
@@ -54,6 +57,14 @@ class Prepared:
     inputs: Inputs
     paired: bool
     inner: dict[str, Any]
+    privacy: private.Step | None
+
+    def take(self, engine: Engine, commit: Callable[[], None] | None = None) -> list[Any]:
+        """Take the step, and give the updates. `commit` runs after the last write."""
+        if self.privacy is None:
+            return engine.step(self.schedule, self.inputs, commit)
+        counted = functools.partial(self.privacy.commit, commit)
+        return engine.step(self.schedule, self.inputs, counted, self.privacy.ledger.begin)
 
 
 def prepare(
@@ -64,6 +75,10 @@ def prepare(
 ) -> Prepared:
     """Check a step's inputs and find its schedule. `read_state` then fills in its state."""
     leaves, streams, workers = request.leaves, request.streams, engine.recipe.options.workers
+    if (claim := request.privacy) is not None:
+        counts = request.state.columns["step"]
+        grads = private.completed(claim, request.step, leaves, streams.grads, counts)
+        streams = streams._replace(grads=grads)
     tensors = {GRAD: leaves.checked(GRAD, "gradient", streams.grads, workers)}
     if request.params is not None:
         tensors[PARAM] = request.params
@@ -77,15 +92,16 @@ def prepare(
     inputs = Inputs(tensors, sigma, hypers, request.state, request.step, request.paired)
     if mode != Mode.IN_PLACE and _is_differentiated(inputs):
         mode = Mode.DIFFERENTIABLE
+    privacy = claim and private.prepare(claim, leaves, inputs, mode)
     schedule, inner = engine.schedule(leaves, inputs, mode), request.inner
-    if request.step == 0:
+    if request.step == 0 and claim is None:
         gradients.warn_about_sigma(schedule.programs, streams)
     if read_state is not None:
         read_state(schedule)
     if schedule.has_bases:
         with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
             inner = foreign.run_bases(schedule, inputs, inner, request.tree, workers)
-    return Prepared(schedule, inputs, request.paired or SQUARES in tensors, inner)
+    return Prepared(schedule, inputs, request.paired or SQUARES in tensors, inner, privacy)
 
 
 def _is_differentiated(inputs: Inputs) -> bool:

@@ -11,6 +11,7 @@ import optree
 from torch import Tensor
 
 from opake_compile import _torch
+from opake_compile.fronts.private import Run
 from opake_compile.fronts.trees import Tree
 from opake_compile.runtime.state import StateColumns
 
@@ -27,6 +28,7 @@ class State:
         slots: A pytree for each name of state, with `None` where a leaf has none.
         shapes: The shape of each parameter at `init`, by name.
         inner: The states of bases from other libraries.
+        privacy: The private run that it belongs to, if the rule has a plan.
     """
 
     rule: str
@@ -36,6 +38,7 @@ class State:
     slots: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
     inner: dict[str, Any]
+    privacy: Run | None = None
 
     def __getattr__(self, name: str) -> Any:
         slots = vars(self).get("slots", {})
@@ -78,10 +81,11 @@ def state_of(
     state: StateColumns,
     shapes: Any,
     inner: dict[str, Any],
+    privacy: Run | None = None,
 ) -> State:
     """The inverse of `columns_of`."""
     trees = {name: tree.unflatten(column) for name, column in state.columns.items()}
-    result = State(rule, step, paired, trees.pop("step"), trees, shapes, inner)
+    result = State(rule, step, paired, trees.pop("step"), trees, shapes, inner, privacy)
     vars(result).update(_tree=tree)
     return result
 
@@ -94,14 +98,14 @@ def _flatten(state: State) -> tuple[list[Any], Any]:
     is_child = vars(state).get("_is_child") or [isinstance(leaf, Tensor) for leaf in leaves]
     others = tuple(... if child else leaf for leaf, child in zip(leaves, is_child, strict=True))
     rest = (state.rule, state.step, state.paired, tuple(state.shapes.items()), spec, others)
-    return list(itertools.compress(leaves, is_child)), rest
+    return list(itertools.compress(leaves, is_child)), (*rest, state.privacy)
 
 
 def _unflatten(tensors: Any, rest: Any) -> State:
-    rule, step, paired, shapes, spec, others = rest
+    rule, step, paired, shapes, spec, others, privacy = rest
     children = iter(tensors)
     steps, slots, inner = spec.unflatten([next(children) if x is ... else x for x in others])
-    state = State(rule, step, paired, steps, slots, dict(shapes), inner)
+    state = State(rule, step, paired, steps, slots, dict(shapes), inner, privacy)
     vars(state).update(_is_child=[x is ... for x in others])
     return state
 

@@ -30,6 +30,11 @@ def noise_free(value: Tensor) -> Tensor:
     return value
 
 
+def noised(value: Tensor) -> Tensor:
+    """The gradient with the private step's noise, which is all that the rule sees of it."""
+    return value
+
+
 def direction(value: Tensor, *, clip: Tensor | None, name: str) -> Tensor:
     """The value that `update_rms_clip` acts on."""
     return value
@@ -75,7 +80,7 @@ def store(value: Tensor, *, dtype: torch.dtype, stochastic: bool) -> Tensor:
     return value.to(dtype)
 
 
-HINTS = (second_moment, previous, noise_free, direction)
+HINTS = (second_moment, previous, noise_free, noised, direction)
 """Marks that only inform passes, and compute nothing."""
 
 EXCHANGES = (global_sum, worker_mean, shard_sum)

@@ -36,6 +36,7 @@ class Spec:
         full: It has one element for each element of the leaf, in the leaf's order.
         host: It is a number that is known without looking at any leaf's data.
         per_worker: Each worker has its own.
+        unrounded: As state it is kept in the dtype of the maths, whatever `state_dtype` says.
     """
 
     shape: Shape = ()
@@ -44,6 +45,7 @@ class Spec:
     full: bool = False
     host: bool = False
     per_worker: bool = False
+    unrounded: bool = False
 
     def shape_for(self, leaf: Shape) -> Shape:
         """The shape for another leaf of the same class."""
@@ -64,6 +66,38 @@ def spec_of(node: Node) -> Spec:
     return result
 
 
+FRESH, REDRAWN, SCALE = "private", "private_last", "noise_scale"
+"""The private step's two streams of noise, and the number that scales their mix."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The form of a private step's noise.
+
+    Attributes:
+        kept: How many earlier steps' noise it mixes in, which is kept as state.
+        redrawn: It mixes in the last step's fresh noise, which is drawn again.
+    """
+
+    kept: int = 0
+    redrawn: bool = False
+
+    @property
+    def correlated(self) -> bool:
+        """Whether a step's noise depends on earlier steps'."""
+        return self.redrawn or self.kept > 0
+
+    @property
+    def ring(self) -> list[str]:
+        """The names of the kept noise, newest first."""
+        return [f"past_noise_{lag}" for lag in range(1, self.kept + 1)]
+
+    @property
+    def weights(self) -> list[str]:
+        """The names of the weights of the fresh noise, and then of each earlier one."""
+        return [f"noise_weight_{lag}" for lag in range(1 + self.redrawn + self.kept)]
+
+
 @dataclass(frozen=True)
 class Target:
     """What a rule is being compiled for, apart from the leaf's shape.
@@ -75,6 +109,7 @@ class Target:
         has_params: The caller gives the parameters, which `update` does not insist on.
         workers: The number of workers, or `None` if the rule was given none.
         sharded_axes: The leaf's axes that are split over processes.
+        noise: The noise that makes the step private, if it has a plan.
     """
 
     param_dtype: torch.dtype = torch.float32
@@ -86,6 +121,7 @@ class Target:
     has_params: bool = True
     workers: int | None = None
     sharded_axes: frozenset[int] = frozenset()
+    noise: Noise | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -95,4 +131,6 @@ class Target:
 
     def storage_dtype(self, slot: Spec) -> torch.dtype:
         """The dtype that a piece of state is kept in between steps."""
+        if slot.unrounded:
+            return self.dtype
         return self.state_dtype if slot.dtype.is_floating_point else slot.dtype

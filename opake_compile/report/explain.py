@@ -16,7 +16,7 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
-from opake_compile.report.contents import BucketInfo, Listing, plural
+from opake_compile.report.contents import BucketInfo, Listing, plural, size
 from opake_compile.report.graphs import Graph, describe_graph
 from opake_compile.report.report import Report
 from opake_compile.report.survey import Survey
@@ -24,6 +24,12 @@ from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import Recipe
+
+
+class _NeverStepped(CompiledOptimizer):
+    """It starts no private run, for which every rank would have to make the call."""
+
+    _starts_a_run = False
 
 
 def explain(
@@ -46,7 +52,7 @@ def explain(
     is_compiled = isinstance(opt, CompiledOptimizer)
     if not isinstance(params, (torch.nn.Module, type(None))) if is_compiled else params is None:
         raise InputTypeError("Call oc.explain(oc.compile(opt, model)) or oc.explain(opt, params).")
-    optimizer = opt if is_compiled else CompiledOptimizer(opt, params)
+    optimizer = opt if is_compiled else _NeverStepped(opt, params)
     names = _names(optimizer, params if is_compiled else None)
     recipe, hypers = optimizer._opt.recipe, optimizer._hypers()
     everything = optimizer._model().params
@@ -83,6 +89,8 @@ def explain(
         )
 
     shapes = {name: leaf.shape for name, leaf in zip(names, leaves.items, strict=True) if leaf}
+    plan = recipe.options.privacy
+    widths = (sum(b.elements) * b.program.target.dtype.itemsize for b in schedule.buckets)
     return Report(
         rule=recipe.name,
         arguments={key: _shown(value) for key, value in hypers[0].values.items()},
@@ -96,6 +104,7 @@ def explain(
         backend=max((chain.backend for chain in chains), key=BACKENDS.index),
         notes=list({note: None for chain in chains for note in chain.notes}),
         cost=survey.cost,
+        privacy=plan.describe(size(plan.noise.form.kept * sum(widths))) if plan else None,
     )
 
 

@@ -54,6 +54,7 @@ class Engine:
         """What the rule is compiled for, for parameters of a dtype."""
         options = self.recipe.options
         state_dtype = options.state_dtype or torch.promote_types(dtype, torch.float32)
+        details |= {"noise": options.privacy.noise.form} if options.privacy else {}
         return Target(
             dtype, state_dtype, options.stochastic_rounding, workers=options.worker_count, **details
         )

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph.host import Number, Source
+from opake_compile.privacy.plans import Plan
 
 MARK_OPTIONS: dict[str, Any] = {
     "noise_bias_correction": False,
@@ -46,6 +47,7 @@ class Options:
     process_group: Any = None
     key: int | None = None
     passes: tuple[Callable[..., None], ...] = ()
+    privacy: Plan | None = None
 
     def __post_init__(self) -> None:
         group, workers = self.process_group, self.workers
@@ -62,6 +64,9 @@ class Options:
                 isinstance(self.passes, (list, tuple)) and all(map(callable, self.passes)),
                 "a list of functions",
             ),
+            ("privacy", isinstance(self.privacy, Plan | None), "what oc.privacy.plan gives"),
+            ("workers", not self.privacy or workers is None, "left out with privacy="),
+            ("process_group", not self.privacy or group is None, "left out with privacy="),
         ):
             if not valid:
                 raise ConfigurationError(f"{name} must be {wanted}; got {getattr(self, name)!r}.")

@@ -1,0 +1,60 @@
+"""What a checkpoint of a private run holds beyond format 1, in either layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from opake_compile.checkpoints import values
+from opake_compile.errors import CheckpointError
+from opake_compile.privacy.ledger import Entries, Ledger
+
+PRIVACY, SECRET = "opake_privacy", "opake_secret"
+_NOTICE = "This checkpoint can undo recent noise. Keep it as secret as the training data."
+
+
+def version(ledger: Ledger | None) -> int:
+    """The oldest format that holds the run. A release that knows no plans must not open it."""
+    return 1 if ledger is None else 2
+
+
+def notice(ledger: Ledger | None) -> str | None:
+    """What the checkpoint has to say of itself."""
+    return _NOTICE if ledger is not None and ledger.plan.noise.form.correlated else None
+
+
+def group_keys(ledger: Ledger | None) -> dict[str, str]:
+    """What the live groups hold, since a distributed checkpoint loads only the keys that they have.
+
+    The run itself is put in when it is saved, so that printing an optimizer shows no key.
+    """
+    keys = {PRIVACY: ledger and "in state_dict()", SECRET: notice(ledger)}
+    return {key: value for key, value in keys.items() if isinstance(value, str)}
+
+
+def read(ledger: Ledger | None, saved: Any, step: Any) -> Entries | None:
+    """The run that a checkpoint at `step` goes on with, if the optimizer may take it."""
+    if ledger is None and saved is None:
+        return None
+    if ledger is None:
+        raise CheckpointError(
+            "The checkpoint is of a private run, and this optimizer has no plan. Give the rule the "
+            "same privacy=, or load only the model's weights."
+        )
+    if saved is None:
+        raise CheckpointError(
+            "The checkpoint has no privacy state, so what its run has spent is unknown. Load one "
+            "that was saved with this plan, or only the model's weights."
+        )
+    return ledger.read(saved, values.count("The optimizer's step", step))
+
+
+def check_history(ledger: Ledger, prefix: str, leaves: list[str], found: Mapping[str, Any]) -> None:
+    """Raise unless a flat checkpoint has the past noise of each leaf that has taken a step."""
+    for leaf in leaves:
+        paths = [f"{prefix}state/{name}/{leaf}" for name in ledger.plan.noise.form.ring]
+        missing = [path for path in paths if path not in found]
+        if missing and found.get(f"{prefix}steps/{leaf}"):
+            raise CheckpointError(
+                f"The checkpoint lacks {missing[0]!r}, without which the run's ε would not hold."
+            )

@@ -1,0 +1,244 @@
+"""What both fronts do for a step that has a plan, before and around the kernels."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opake_compile.compiler.kernels import Mode
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.privacy import checks
+from opake_compile.privacy.ledger import Ledger, Release
+from opake_compile.runtime.inputs import GRAD, Inputs
+from opake_compile.runtime.leaves import Leaf, Leaves
+from opake_compile.runtime.sharding import is_dtensor
+from opake_compile.tracing.recipe import Options
+
+_NARROW = {torch.bfloat16, torch.float16}
+_SAMPLED_LEAVES, _SAMPLED_ELEMENTS = 4, 4096
+
+
+@dataclass(frozen=True)
+class ClippedPytree:
+    """A sum or mean of clipped gradients, for an optimizer with `privacy=` to add noise to.
+
+    `max_norm` is how far one record, added or removed, can move `pytree` in L2 norm. For bounds by
+    group it is the root of the sum of their squares. It is public: it may change from step to
+    step, but never with the batch's size or content.
+    """
+
+    pytree: Any
+    max_norm: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What a functional state holds of its run. All states of the run share it.
+
+    Attributes:
+        leaves: The parameters at `init`, for a step that is given neither them nor a gradient.
+    """
+
+    ledger: Ledger
+    leaves: Sequence[Leaf | None]
+
+    def __deepcopy__(self, memo: Any) -> Run:
+        return self
+
+    def filled(self, grads: Sequence[Any]) -> list[Any]:
+        """The gradients, with zeros for each trained leaf that has none."""
+        pairs = zip(self.leaves, grads, strict=True)
+        return [_zeros(leaf) if leaf and grad is None else grad for leaf, grad in pairs]
+
+
+class Claim(NamedTuple):
+    """A run, and the bound that the caller states for its next gradients."""
+
+    ledger: Ledger
+    max_norm: float
+
+
+def check_plan(run: Run | None, options: Options) -> None:
+    """Raise unless a functional state belongs to the plan of the rule that it is given to."""
+    if (run and run.ledger.plan) != options.privacy:
+        raise ConfigurationError(
+            "The state was made with another privacy= than this rule has. Use its own init."
+        )
+
+
+def start(options: Options) -> Ledger | None:
+    """The ledger of a new run, if there is a plan."""
+    return None if options.privacy is None else Ledger(options.privacy, options.key)
+
+
+def required(ledger: Ledger | None, what: str) -> Ledger:
+    """The ledger, for something that only a private optimizer has."""
+    if ledger is None:
+        raise ConfigurationError(
+            f"{what} needs a private optimizer. Give the rule privacy=oc.privacy.plan(...)."
+        )
+    return ledger
+
+
+def unwrap(
+    ledger: Ledger | None, grads: Any, max_norm: Any, *noise: Any
+) -> tuple[Any, Claim | None]:
+    """The gradients and their bound. `noise` are the step's arguments that describe noise."""
+    if ledger is None and max_norm is None:
+        return grads, None
+    ledger = required(ledger, "max_norm=")
+    is_noised = hasattr(grads, "noise_stddev") or hasattr(grads, "noisy_grads")
+    if is_noised or any(argument is not None for argument in noise):
+        raise InputTypeError(
+            "With privacy= the optimizer adds the noise itself, and these gradients say that they "
+            "have some. Pass them clipped and without noise, or drop privacy=."
+        )
+    if hasattr(grads, "pytree") and hasattr(grads, "max_norm"):
+        if max_norm is not None:
+            raise ConfigurationError("The gradients carry their bound already. Drop max_norm=.")
+        grads, max_norm = grads.pytree, grads.max_norm
+        if grads is None:
+            raise InputTypeError("The ClippedPytree holds None. Give a tree of zeros or of None.")
+    if max_norm is None:
+        raise InputTypeError(
+            "With privacy= the gradients need a bound on what one record adds to them. Pass "
+            "oc.ClippedPytree(grads, max_norm) or max_norm=, or let oc.make_private clip them."
+        )
+    if hasattr(max_norm, "for_path"):  # Opake's PerGroup
+        max_norm = math.hypot(*(checks.real("max_norm", v) for v in max_norm.values.values()))
+    return grads, Claim(ledger, checks.positive("max_norm", max_norm))
+
+
+def catch_grad_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """Have a `GradScaler` call every step, so that `refuse_grad_scaler` sees it."""
+    vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+def refuse_grad_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """Raise if a `GradScaler` is calling."""
+    vars(optimizer).pop("grad_scale", None)
+    if vars(optimizer).pop("found_inf", None) is not None:
+        raise ConfigurationError(
+            "A private step takes no GradScaler, whose skips and scale depend on gradients "
+            "without noise. Use autocast with bfloat16, which needs none."
+        )
+
+
+def trained_only(params: Sequence[Tensor]) -> list[Tensor | None]:
+    """The parameters, with `None` for the frozen ones."""
+    result = [param if param.requires_grad else None for param in params]
+    if all(param is None for param in result):  # bare tensors, none of which counts as frozen
+        return [param if param.is_floating_point() else None for param in params]
+    return result
+
+
+def completed(
+    claim: Claim, step: int, leaves: Leaves, grads: Sequence[Any], counts: Sequence[int]
+) -> list[Any]:
+    """The gradients of a step that the run allows, with zeros for each trained leaf that has none.
+
+    A leaf that was skipped would tell which leaves the batch touched.
+
+    Args:
+        step: The count that the optimizer or the state keeps.
+        counts: Each leaf's own count of steps.
+    """
+    claim.ledger.check_step(step)
+    filled = list(grads)
+    for at, (leaf, grad, count) in enumerate(zip(leaves.items, grads, counts, strict=True)):
+        if leaf is None:
+            if count or grad is not None:
+                raise _changed(leaves.names[at], "is frozen, but was trained or has a gradient")
+        elif count != step and 0 not in leaf.shape:
+            raise _changed(leaf.name, f"has taken {count} of the run's {step} steps")
+        elif grad is None:
+            filled[at] = _zeros(leaf)
+        elif getattr(grad, "dtype", None) in _NARROW:
+            raise InputTypeError(
+                f"The gradient of {leaf.name!r} is {grad.dtype}. Rounding a clipped sum to 16 bits "
+                "moves it by more than its bound. Sum in float32, and pass that as grads=."
+            )
+    return filled
+
+
+class Step(NamedTuple):
+    """A step that has its keys, and does not count yet."""
+
+    ledger: Ledger
+    release: Release
+    names: str
+
+    def commit(self, also: Callable[[], None] | None) -> None:
+        """Count the step, after the front has."""
+        if also is not None:
+            also()
+        self.ledger.commit(self.release, self.names)
+
+
+def prepare(claim: Claim, leaves: Leaves, inputs: Inputs, mode: Mode) -> Step:
+    """Draw the step's keys, agreed on by all ranks, and put them and its σ into the inputs."""
+    if mode == Mode.DIFFERENTIABLE:
+        raise ConfigurationError(
+            "A private step cannot be differentiated or run under vmap: the graph would hold the "
+            "gradient without noise, and a batch of steps would share one noise. Detach it."
+        )
+    ledger, group = claim.ledger, claim.ledger.plan.ranks
+    names, sample = _digest_of_names(leaves), ""
+    if group is not None:
+        _check_meshes(leaves.items, group)
+        sample = _fingerprint(inputs.tensors[GRAD])
+    release = ledger.release(claim.max_norm, names, sample)
+    inputs.keys |= release.keys
+    inputs.numbers |= release.numbers
+    inputs.sigma = release.sigma
+    return Step(ledger, release, names)
+
+
+@functools.lru_cache(maxsize=8)
+def _digest_of_names(leaves: Leaves) -> str:
+    trained = sorted(leaf.name for leaf in leaves.items if leaf is not None)
+    return hashlib.sha256(json.dumps(trained).encode()).hexdigest()
+
+
+def _changed(name: str, fault: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{name!r} {fault}. A private run trains one set of parameters from its first step to its "
+        "last. Choose them before it starts."
+    )
+
+
+def _zeros(leaf: Leaf) -> Tensor:
+    dtype = torch.promote_types(leaf.dtype, torch.float32)
+    part = torch.zeros(leaf.local_shape, dtype=dtype, device=leaf.device)
+    return leaf.sharding.wrap(part, leaf.shape) if leaf.sharding else part
+
+
+def _check_meshes(leaves: Sequence[Leaf | None], group: dist.ProcessGroup) -> None:
+    """Ranks outside the plan would give a leaf's replicas noise of their own."""
+    ours = set(dist.get_process_group_ranks(group))
+    meshes = {leaf.sharding.mesh: leaf.name for leaf in leaves if leaf and leaf.sharding}
+    for mesh, name in meshes.items():
+        if outside := set(mesh.mesh.flatten().tolist()) - ours:
+            raise ConfigurationError(
+                f"{name!r} lies on rank {min(outside)} too, which the plan's ranks= leaves out. "
+                "Give it a group that holds the whole mesh."
+            )
+
+
+def _fingerprint(grads: Sequence[Any]) -> str:
+    """A digest of a few replicated gradients. It differs between ranks that did not sum them."""
+    digest = hashlib.sha256()
+    whole = [g for g in grads if g is not None and not is_dtensor(g)]
+    for grad in whole[-_SAMPLED_LEAVES:]:
+        part = grad.detach().reshape(-1)[:_SAMPLED_ELEMENTS] + 0.0  # −0 becomes 0
+        digest.update(part.cpu().numpy().tobytes())
+    return digest.hexdigest()

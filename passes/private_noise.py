@@ -1,0 +1,58 @@
+"""Add the plan's noise to the gradient, before anything reads it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch.fx import Node
+
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph import marks, ops, spec
+from opake_compile.graph.graph import RuleGraph
+
+
+def private_noise(graph: RuleGraph) -> None:
+    """Replace `g` with `g + scale·n`, where `n` mixes fresh noise `z` with earlier noise.
+
+    Before:      mu′ = β·mu + (1 − β)·g
+    With bands:  n = w₀·z + w₁·n₁ + w₂·n₂;  n₁′, n₂′ = n, n₁;  mu′ = β·mu + (1 − β)·(g + scale·n)
+    With λ-CGD:  n = w₀·z + w₁·z₁, where `z₁` is drawn again from the last step's key
+
+    The weights and the scale are numbers of each step, so no plan compiles anything of its own.
+    """
+    form = graph.target.noise
+    if form is None:
+        return
+    if graph.foreign:
+        raise ConfigurationError(
+            f"privacy= cannot take the base {min(graph.foreign)!r} from another library, which "
+            "would see the gradient without noise. Use a base from oc.optimizers, or a rule."
+        )
+    kind = graph.leaf_spec
+    readers = [node for node in graph.grad.node.users if not _takes_only_the_shape(node)]
+    terms = [graph.input("noise", spec.FRESH, kind, "z")]
+    if form.redrawn:
+        terms.append(graph.input("noise", spec.REDRAWN, kind, "z_1"))
+    # Noise that was rounded for storage would not be the noise that the accounting assumes.
+    terms += [graph.declare(name, replace(kind, unrounded=True), 0.0) for name in form.ring]
+    n = terms[0]
+    if form.correlated:
+        weights = [graph.input("given", name, spec.NUMBER, name) for name in form.weights]
+        n = weights[0] * n
+        for weight, term in zip(weights[1:], terms[1:], strict=True):
+            n = n + weight * term
+        n.node.meta["label"] = "n"
+    if form.ring:
+        graph.rings.append(form.ring)
+        graph.writes[form.ring[-1]] = n.node
+    scale = graph.input("given", spec.SCALE, spec.NUMBER, spec.SCALE)
+    noised = graph.mark(marks.noised, graph.grad + scale * n)
+    noised.node.meta["label"] = noised.operand.node.meta["label"] = "noised_g"
+    for reader in readers:
+        reader.replace_input_with(graph.grad.node, noised.node)
+    graph.writes = {k: noised.node if v is graph.grad.node else v for k, v in graph.writes.items()}
+    graph.update = noised.node if graph.update is graph.grad.node else graph.update
+
+
+def _takes_only_the_shape(node: Node) -> bool:
+    return node.target is marks.extent or ops.op_name(node) in ops.LIKES

@@ -1,0 +1,131 @@
+"""An attack on the real optimizer's published parameters, which bounds ε from below.
+
+Each canary is a record whose gradient is 1 in a coordinate of its own, and as many coordinates
+again have none. Coordinates are independent, so one run is that many trials. The attacker knows
+the groups, picks the best linear test on half of the trials, and is scored on the other half.
+
+`python tests/audit.py` runs it larger, compiled, and with keys from the operating system.
+"""
+
+import contextlib
+import sys
+import warnings
+from unittest import mock
+
+import numpy as np
+import torch
+from scipy import stats
+
+import opake_compile as oc
+from opake_compile.graph import spec
+from opake_compile.privacy.ledger import Ledger
+
+EPSILON, DELTA = 1.0, 1e-2
+# The noise, the steps, and the share of the records in a batch. Few steps at a high rate leave
+# the claim little slack.
+MECHANISMS = {
+    "independent": (None, 4, 0.8),
+    "banded": (oc.privacy.banded(4), 12, 0.24),
+    "lambda_cgd": (oc.privacy.lambda_cgd(0.7), 12, 0.25),
+}
+
+
+def halved_noise(plan):
+    def release(self, *args, real=Ledger.release):
+        result = real(self, *args)
+        result.numbers[spec.SCALE] /= 2
+        return result
+
+    return mock.patch.object(Ledger, "release", release)
+
+
+def key_used_twice(plan):
+    keys = []
+
+    def release(self, *args, real=Ledger.release):
+        result = real(self, *args)
+        keys.append(result.keys[spec.FRESH])
+        result.keys[spec.FRESH] = keys[0 if len(keys) == 2 else -1]
+        return result
+
+    return mock.patch.object(Ledger, "release", release)
+
+
+def batches_too_close(plan):
+    """Each record takes part as often as planned, but in steps that follow each other."""
+    groups = plan.sampling.groups
+
+    def batch(self, step, real=Ledger.batch):
+        group, turn = divmod(step, plan.steps // groups)
+        return real(self, turn * groups + group)
+
+    return mock.patch.object(Ledger, "batch", batch)
+
+
+CASES = [
+    (mechanism, fault)
+    for mechanism in MECHANISMS
+    for fault in (None, halved_noise, key_used_twice, batches_too_close)
+    if (mechanism, fault) != ("independent", batches_too_close)
+]
+
+
+def _bound(hits, inside, false_hits, outside):
+    """ε at 95% confidence: each of the two rates has a Clopper–Pearson bound at 97.5%."""
+    low = np.nan_to_num(stats.beta.ppf(0.025, hits, inside - hits + 1))
+    high = np.nan_to_num(stats.beta.ppf(0.975, false_hits + 1, outside - false_hits), nan=1)
+    return np.log(np.maximum(low - DELTA, 1e-12) / high)
+
+
+def _score(inside, outside, weights, thresholds):
+    above = [
+        len(side) - np.searchsorted(np.sort(side @ weights), thresholds, "right")
+        for side in (inside, outside)
+    ]
+    return _bound(above[0], len(inside), above[1], len(outside))
+
+
+def _attack(inside, outside, patterns):
+    """The best linear test for a pattern `x` of participation has the weights `Σ⁻¹x`."""
+    covariance = np.cov(outside[::2].T)
+    precision = np.linalg.inv(covariance + 1e-6 * covariance.trace() * np.eye(len(covariance)))
+    best = (-np.inf, None, None)
+    for pattern in patterns:
+        weights = precision @ pattern
+        thresholds = np.quantile(outside[::2] @ weights, 1 - np.geomspace(0.5, 1e-4, 20))
+        scores = _score(inside[::2], outside[::2], weights, thresholds)
+        if scores.max() > best[0]:
+            best = (scores.max(), weights, thresholds[scores.argmax()])
+    return float(_score(inside[1::2], outside[1::2], *best[1:]))
+
+
+def audit(mechanism, fault, records, **options):
+    """The lower bound on ε, and the optimizer's claim."""
+    noise, steps, share = MECHANISMS[mechanism]
+    size = round(records * share)
+    plan = oc.privacy.plan(
+        records=records, batch_size=size, steps=steps, delta=DELTA, epsilon=EPSILON, noise=noise
+    )
+    weights, moves, taken = torch.zeros(2 * records), [], []
+    with warnings.catch_warnings(), fault(plan) if fault else contextlib.nullcontext():
+        warnings.filterwarnings("ignore", "key= makes")
+        optimizer = oc.compile(oc.optimizers.sgd(1.0, privacy=plan, **options), [weights])
+        for indices in optimizer.batches():
+            grad, before = torch.zeros_like(weights).index_fill_(0, indices, 1), weights.clone()
+            optimizer.step(grads=oc.ClippedPytree([grad], max_norm=1.0))
+            moves.append(before - weights)
+            taken.append(grad)
+    group = optimizer._ledger._groups[0]
+    moves, taken = (torch.stack(rows, 1).double().numpy() for rows in (moves, taken))
+    patterns = np.unique(taken[group[:1000]], axis=0)
+    return _attack(moves[group], moves[records:], patterns), optimizer.epsilon()
+
+
+if __name__ == "__main__":
+    failed = False
+    for mechanism, fault in CASES:
+        found, claim = audit(mechanism, fault, 1_000_000)
+        failed |= (found > claim) != bool(fault)
+        name = fault.__name__ if fault else "no fault"
+        print(f"{mechanism:<12} {name:<18} ε ≥ {found:.2f}, claimed {claim:.2f}", flush=True)
+    sys.exit(failed)

@@ -1,0 +1,11 @@
+"""The quick form of the audit: it passes each mechanism, and catches each planted fault."""
+
+import pytest
+
+from audit import CASES, audit
+
+
+@pytest.mark.parametrize("mechanism, fault", CASES)
+def test_the_attack_beats_the_claim_only_with_a_fault(mechanism, fault):
+    found, claim = audit(mechanism, fault, 60_000, key=0, backend="eager")
+    assert found > claim if fault else 0.7 * claim < found < claim

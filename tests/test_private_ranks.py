@@ -1,0 +1,203 @@
+"""The private step under DDP and FSDP2, in real processes."""
+
+import contextlib
+import copy
+
+import pytest
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import opake_compile as oc
+from helpers import CORRECTED, FRONTS, InPlace, close, differ, mlp, same, tensors
+from private_runs import batches, clipped, plan, private, seen_noise
+from ranks import everyones
+
+pytestmark = pytest.mark.filterwarnings("ignore:key= makes", "ignore:Full backward hook")
+DATA = tensors(5, {"x": (200, 6), "y": (200, 3)})
+
+
+def refused(text):
+    return pytest.raises(oc.ConfigurationError, match=text)
+
+
+def rule(noise, key, ranks=None, backend="eager", **changes):
+    made = plan(noise, ranks=ranks, **changes)
+    options = dict(update_rms_clip=0.5, relative_floor=1.0, **CORRECTED)
+    return oc.optimizers.adamw(0.1, privacy=made, key=key, backend=backend, **options)
+
+
+def fit(model, optimizer, steps=8, ranks=1):
+    """Each record's loss is scaled to be small, and the ranks' mean is made their sum."""
+    taken = []
+    for _, indices in zip(range(steps), optimizer.batches(), strict=False):
+        optimizer.zero_grad()
+        ((model(DATA["x"][indices]) - DATA["y"][indices]).square().sum() * ranks).backward()
+        optimizer.step(max_norm=3.0)
+        taken.append(indices.tolist())
+    return taken
+
+
+def whole(model):
+    return [getattr(p, "full_tensor", p.clone)().detach() for p in model.parameters()]
+
+
+def spread(kind):
+    if kind == "ddp":
+        return DistributedDataParallel(mlp())
+    shape = (dist.get_world_size(),) if kind == "fsdp" else (2, 1)
+    names = ("shard",) if kind == "fsdp" else ("copy", "shard")
+    return fully_shard(mlp(), mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
+
+
+def train_spread(kind, noise, key, changes):
+    model = spread(kind)
+    named = [(name.removeprefix("module."), p) for name, p in model.named_parameters()]
+    optimizer = oc.compile(rule(noise, key, dist.group.WORLD, **changes), named)
+    taken = fit(model, optimizer, ranks=dist.get_world_size())
+    return taken, whole(model), optimizer.epsilon()
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "hsdp"])
+@pytest.mark.parametrize(
+    "noise, changes", [("independent", {"batch_size": 1}), ("banded", {}), ("lambda_cgd", {})]
+)
+def test_ranks_take_the_step_of_one_process(ranks, kind, noise, changes):
+    model = mlp()
+    taken = fit(model, optimizer := oc.compile(rule(noise, 0, **changes), model))
+    first, second = ranks(2, train_spread, kind, noise, 0, changes)
+    assert [sorted(a + b) for a, b in zip(first[0], second[0], strict=True)] == taken
+    assert not changes or [] in second[0]
+    close(first[1], whole(model))
+    same(first[1:], second[1:])
+    assert first[2] == optimizer.epsilon()
+
+    first, second = ranks(2, train_spread, kind, noise, None, changes)
+    same(first[1:], second[1:])
+    assert differ(first[1], whole(model))
+    assert not any(set(a) & set(b) for a, b in zip(first[0], second[0], strict=True))
+
+
+def save_or_resume(kind, noise, folder, is_saving):
+    model = spread(kind)
+    optimizer = oc.compile(rule(noise, 0, dist.group.WORLD), model)
+    if is_saving:
+        fit(model, optimizer, 5, dist.get_world_size())
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    if is_saving:
+        dcp.save(state, checkpoint_id=folder)
+    else:
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+    assert "as secret as" in state["optimizer"]["param_groups"][0]["opake_secret"]
+    return (
+        len(fit(model, optimizer, ranks=dist.get_world_size())),
+        whole(model),
+        optimizer.epsilon(),
+    )
+
+
+@pytest.mark.parametrize("noise", ["banded", "lambda_cgd"])
+def test_a_distributed_checkpoint_resumes_on_fewer_ranks(ranks, noise, tmp_path):
+    unbroken = ranks(2, save_or_resume, "fsdp", noise, tmp_path, True)[0]
+    (resumed,) = ranks(1, save_or_resume, "fsdp", noise, tmp_path, False)
+    close(resumed, unbroken)
+    assert resumed[0] == 3
+
+
+def disagree():
+    rank, world = dist.get_rank(), dist.group.WORLD
+    alone = [dist.new_group([at]) for at in range(2)][rank]
+    for front in FRONTS:
+        with refused("2 ranks, and the plan does not say"):
+            private(front)
+        with refused("differ in their records"):
+            private(front, ranks=world, records=200 + rank)
+        driver = private(front, ranks=world, key=None)
+        with refused("Sum the gradients"):
+            driver.step(clipped(rank))
+        with refused("differ in their max_norm"):
+            driver.step(clipped(0, max_norm=1.0 + rank))
+        if rank:
+            next(batches(driver))
+        with refused("source of batches"):
+            driver.step(clipped(0))
+        assert differ(*everyones(seen_noise(private(front, ranks=alone, key=None))))
+
+    driver, other = (private(InPlace, ranks=world, key=None) for _ in range(2))
+    other.step(clipped(0)), driver.step(clipped(0))
+    resumed = private(InPlace, ranks=world, key=None)
+    resumed.load((driver, other)[rank].save())
+    with refused("differ in their checkpoint"):
+        resumed.step(clipped(1))
+    with refused("ZeroRedundancyOptimizer hide"):
+        ZeroRedundancyOptimizer(mlp().parameters(), oc.optim.AdamW, privacy=plan(ranks=world))
+    with refused("whole mesh"):
+        oc.compile(rule("independent", None, alone), spread("fsdp")).step(max_norm=1.0)
+
+
+def test_ranks_that_disagree_are_refused(ranks):
+    ranks(2, disagree)
+
+
+def make_private(task, mode, wrapper, key, batch, parts):
+    from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
+    from opacus.utils.batch_memory_manager import BatchMemoryManager
+
+    import private_models as models
+
+    task, options = getattr(models, task)(), {"noise": oc.privacy.banded(2), "key": key}
+    if wrapper and dist.get_rank():
+        task.model = copy.deepcopy(task.model)
+        next(p for p in task.model.parameters() if p.requires_grad).data += 1
+    if wrapper == "bare":
+        with refused("DistributedDataParallel"):
+            models.Run(task, mode)
+        options["ranks"] = dist.group.WORLD
+    elif wrapper:
+        kinds = {
+            "ddp": DistributedDataParallel,
+            "opacus": DifferentiallyPrivateDistributedDataParallel,
+        }
+        options["wrap"] = kinds[wrapper]
+    run = models.Run(task, mode, **options)
+    manager = BatchMemoryManager(
+        data_loader=run.loader, max_physical_batch_size=2, optimizer=run.optimizer
+    )
+    with manager if parts else contextlib.nullcontext(run.loader) as loader, sliced(batch):
+        for rows in loader:
+            run.step(rows)
+    return run.weights(), run.optimizer.epsilon()
+
+
+def sliced(batch):
+    """Fix every batch before it is split among the ranks."""
+    from unittest import mock
+
+    from opake_compile.privacy import sampling
+
+    draw = sampling.poisson if batch is None else lambda key, members, rate: members[:batch]
+    return mock.patch.object(sampling, "poisson", draw)
+
+
+@pytest.mark.parametrize(
+    "task, mode, wrapper, batch, parts",
+    [
+        ("mlp", "hooks", "ddp", None, False),
+        ("mlp", "ghost", "ddp", 5, True),
+        ("cnn", "hooks", "opacus", 1, False),
+        ("cnn", "ghost", "bare", None, True),
+        ("bert", "ghost", "ddp", 1, False),
+    ],
+)
+def test_make_private_across_ranks(ranks, task, mode, wrapper, batch, parts):
+    first, second = ranks(2, make_private, task, mode, wrapper, 0, batch, parts)
+    same(first, second)
+    close(first, make_private(task, mode, None, 0, batch, parts), 1e-5)
+    same(*ranks(2, make_private, task, mode, wrapper, None, batch, parts))
