@@ -18,8 +18,3 @@ def noise_multiplier(epsilon: float, delta: float, rate: float, steps: int) -> f
     return dp_accounting.calibrate_dp_mechanism(
         _accountant, lambda multiplier: _event(multiplier, rate, steps), epsilon, delta, tol=1e-3
     )
-
-
-def spent(multiplier: float, delta: float, rate: float, steps: int) -> float:
-    """The ε that `steps` steps spend."""
-    return _accountant().compose(_event(multiplier, rate, steps)).get_epsilon(delta)

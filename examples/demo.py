@@ -1,25 +1,21 @@
-"""Train a digit classifier at ε = 3 with an optimizer that is written in this file."""
+"""Train a digit classifier at ε = 3, with an optimizer that is written in this file."""
 
 import argparse
-import functools
-import secrets
 import statistics
 import time
+import warnings
+from typing import Any
 
-import opake.optimizers
-import torchopt
-from opake.dpsgd.clipping import clipped_grad
-from opake.dpsgd.noise import gaussian_noise
-from opake.dpsgd.sampling import PoissonSampler
-from opake.random import fold_in, key
+import opacus
+import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-import budget
 import digits
 import opake_compile as oc
 
-EPSILON, DELTA, BATCH, STEPS, LR = 3.0, 1e-5, 128, 200, 0.01
+EPSILON, DELTA, BATCH, EPOCHS, LR = 3.0, 1e-5, 128, 18, 0.01
 
 
 @oc.rule
@@ -33,55 +29,60 @@ def my_adamw(
     weight_decay: float = 0.01,
 ) -> Tensor:
     m = state.ema("mu", g, betas[0], debias=True)
-    v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)
-    u = oc.direction(m / (v.sqrt() + eps))
-    return -lr * (u + weight_decay * p)
+    v = state.second_moment("nu", g, betas[1], debias=True)
+    return -lr * (oc.direction(m / (v.sqrt() + eps)) + weight_decay * p)
 
 
-def main(seed: int) -> None:
-    (train, test), model = digits.load(), digits.network()
-    params = {name: param.detach() for name, param in model.named_parameters()}
-    rate = BATCH / len(train)
-    multiplier = budget.noise_multiplier(EPSILON, DELTA, rate, STEPS)
-    clip, clip_state = clipped_grad(
-        functools.partial(digits.loss, model),
-        clipping_norm=1.0,
-        normalize_by=BATCH,
-        batch_argnums=(1, 2),
+def step(model: torch.nn.Module, optimizer: Any, x: Tensor, y: Tensor) -> float:
+    """Take an ordinary training step, and give its seconds."""
+    start = time.perf_counter()
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    return time.perf_counter() - start
+
+
+def under_opacus(loader: DataLoader, noise_multiplier: float) -> tuple[torch.nn.Module, Any]:
+    """A second model and torch's AdamW, which take the same batches only to be timed."""
+    model = digits.network()
+    with warnings.catch_warnings(action="ignore"):  # it says that its noise is not secure
+        return opacus.PrivacyEngine().make_private(
+            module=model,
+            optimizer=torch.optim.AdamW(model.parameters(), LR),
+            data_loader=loader,
+            noise_multiplier=noise_multiplier,
+            max_grad_norm=1.0,
+        )[:2]
+
+
+def main(seed: int | None) -> None:
+    train, test = digits.load()
+    plain_loader = DataLoader(train, BATCH)
+    model, optimizer, loader = oc.make_private(
+        digits.network(),
+        my_adamw(LR),
+        plain_loader,
+        max_grad_norm=1.0,
+        epochs=EPOCHS,
+        epsilon=EPSILON,
+        delta=DELTA,
+        key=seed,
     )
-    noise, noise_state = gaussian_noise(noise_multiplier=multiplier, key=fold_in(key(seed), 0))
-    batches = PoissonSampler(train, rate, STEPS, key=fold_in(key(seed), 1))
+    peer, seconds = under_opacus(plain_loader, optimizer.noise_multiplier), []
 
-    optimizer = oc.compile(my_adamw(LR, noise_bias_correction=True, relative_floor=1.0), model)
+    for _ in (progress := tqdm(range(EPOCHS), "Epochs (the first step compiles)")):
+        seconds += [(step(model, optimizer, x, y), step(*peer, x, y)) for x, y in loader]
+        progress.set_postfix_str(f"ε = {optimizer.epsilon():.2f}")
 
-    # Opake's optimizer steps a copy with the same gradients, only to be timed.
-    peer = opake.optimizers.adamw(LR, noise_bias_correction=True)
-    copy = {name: param.clone() for name, param in params.items()}
-    peer_state, ours, theirs = peer.init(copy), [], []
-
-    for batch in tqdm(batches, "Training (the first step compiles)", STEPS):
-        grads, clip_state = clip(params, *train[batch], state=clip_state)
-        grads, noise_state = noise(grads, noise_state)
-        start = time.perf_counter()
-        optimizer.step(grads=grads)
-        middle = time.perf_counter()
-        updates, peer_state = peer.update(grads, peer_state, params=copy, inplace=False)
-        torchopt.apply_updates(copy, updates)
-        ours.append(middle - start)
-        theirs.append(time.perf_counter() - middle)
-
-    epsilon = budget.spent(multiplier, DELTA, rate, STEPS)
-    print(f"\nε = {epsilon:.2f} at δ = {DELTA:g} (noise multiplier {multiplier:.2f})")
+    print(f"\n{oc.explain(optimizer)}\n")
+    print(f"Spent ε = {optimizer.epsilon():.2f} at δ = {DELTA:g}")
     print(f"Test accuracy: {digits.accuracy(model, test):.1%}")
-    times = [f"{statistics.median(seconds) * 1e6:.0f} µs" for seconds in (ours, theirs)]
-    print(f"Optimizer step: {times[0]}, and Opake's {times[1]}. At this size both are Python.")
-    print("`make bench` times real models.\n")
-    print(oc.explain(optimizer))
+    ours, theirs = (statistics.median(column) * 1e3 for column in zip(*seconds, strict=True))
+    print(f"A whole step: {ours:.2f} ms, and Opacus's with torch's AdamW {theirs:.2f} ms.")
+    print("This model is tiny. `make bench` times real ones.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--seed", type=int, default=secrets.randbits(63), help="a known seed is not private"
-    )
+    parser.add_argument("--seed", type=int, help="replay a run, which is then not private")
     main(parser.parse_args().seed)

@@ -26,6 +26,7 @@ def loss(model: torch.nn.Module, params: dict[str, Tensor], x: Tensor, y: Tensor
     return torch.nn.functional.cross_entropy(torch.func.functional_call(model, params, x), y)
 
 
+@torch.no_grad()
 def accuracy(model: torch.nn.Module, data: TensorDataset) -> float:
     """The share of images that are classed rightly."""
     x, y = data.tensors

@@ -2,6 +2,8 @@
 
 import re
 
+import digits
+import with_opake
 from helpers import ROOT, python
 
 
@@ -11,19 +13,22 @@ def number(pattern, text):
 
 def test_the_demo_learns_within_its_budget():
     out = python("examples/demo.py", "--seed", 0, PYTHONUTF8="1")
-    assert 2.9 < number(r"ε = ([\d.]+)", out) <= 3 and number(r"accuracy: ([\d.]+)%", out) > 90
-    assert "Opake's" in out and "noise_variance" in out
+    assert 2.9 < number(r"Spent ε = ([\d.]+)", out) <= 3
+    assert number(r"accuracy: ([\d.]+)%", out) > 90
+    assert "Opacus's" in out and "private_noise" in out
+
+
+def test_opakes_clipping_under_a_plan():
+    model, optimizer = with_opake.train()
+    assert 2.9 < optimizer.epsilon() <= 3 and digits.accuracy(model, digits.load()[1]) > 0.85
 
 
 def test_fine_tuning_on_a_text_of_ones_own(tmp_path):
     text = "".join(f"Der Bär zählt bis {at}.\r\n\r\n" for at in range(30))
     (tmp_path / "text.txt").write_bytes(text.encode("utf-8-sig"))
-    options = ["--steps", 3, "--batch", 2, "--length", 8, "--seed", 0, "--out", tmp_path / "out"]
-    out = python("examples/finetune.py", "--text", tmp_path / "text.txt", *options)
-    assert (
-        "30 records" in out
-        and len(re.findall(r"clipping \S+%, noise \S+%, optimizer \S+%", out)) == 2
-    )
+    options = ["--batch", 10, "--length", 8, "--seed", 0, "--out", tmp_path / "out"]
+    out = python("examples/finetune.py", "--text", tmp_path / "text.txt", *options, PYTHONUTF8="1")
+    assert "30 records" in out and 2.9 < number(r"spent ε = ([\d.]+)", out) <= 3
     assert (tmp_path / "out/adapter_model.safetensors").exists()
 
 

@@ -1,0 +1,131 @@
+"""What each kind of noise reaches on Fashion-MNIST, from Debian's `dataset-fashion-mnist`.
+
+`python -m bench.accuracy RESULTS.jsonl OUT.png` draws what the suite wrote with `--out`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+import itertools
+import json
+import statistics
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import opake_compile as oc
+from bench.harness import Job
+
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
+BATCH, EPOCHS, DELTA, HELD_OUT = 250, 3, 1e-5, 10_000
+EPSILONS = (2.0, 8.0)
+RATES = (0.0018, 0.0025, 0.0035, 0.005, 0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0.056)
+TUNING_SEEDS, SEEDS = (100, 101), range(5)
+NOISES = {
+    "independent": None,
+    "4 bands": oc.privacy.banded(4),
+    "16 bands": oc.privacy.banded(16),
+    "λ-CGD, λ = 0.9": oc.privacy.lambda_cgd(0.9),
+}
+
+
+class Images(NamedTuple):
+    pixels: Tensor
+    labels: Tensor
+
+    def part(self, index: slice | Tensor) -> Images:
+        return Images(self.pixels[index], self.labels[index])
+
+
+def _load(part: str, device: torch.device) -> Images:
+    def body(kind: str, header: int) -> Tensor:
+        data = bytearray(gzip.decompress((FOLDER / f"{part}-{kind}-ubyte.gz").read_bytes()))
+        return torch.frombuffer(data, dtype=torch.uint8)[header:].to(device)
+
+    # The mean and spread that are commonly published for this data set.
+    pixels = (body("images-idx3", 16).view(-1, 784) / 255 - 0.286) / 0.353
+    return Images(pixels, body("labels-idx1", 8).long())
+
+
+def _clipped_mean(net: nn.Sequential, batch: Images) -> oc.ClippedPytree:
+    """A record's gradient of a linear layer is an outer product, whose norm needs no pass."""
+    hidden = net[1](net[0](batch.pixels))
+    top = net[2](hidden).softmax(1) - nn.functional.one_hot(batch.labels, 10)
+    layers = {"0": (batch.pixels, top @ net[2].weight * (1 - hidden**2)), "2": (hidden, top)}
+    squares = sum((x.norm(dim=1) ** 2 + 1) * d.norm(dim=1) ** 2 for x, d in layers.values())
+    weights = 1 / (BATCH * squares.sqrt().clamp(min=1))
+    grads = {}
+    for name, (x, delta) in layers.items():
+        grads[f"{name}.weight"], grads[f"{name}.bias"] = delta.T * weights @ x, weights @ delta
+    return oc.ClippedPytree(grads, max_norm=1 / BATCH)
+
+
+@torch.no_grad()
+def _accuracy(
+    train: Images, test: Images, epsilon: float, noise: str, lr: float, seed: int
+) -> float:
+    records = len(train.labels)
+    plan = oc.privacy.plan(
+        records=records,
+        batch_size=BATCH,
+        steps=EPOCHS * records // BATCH,
+        epsilon=epsilon,
+        delta=DELTA,
+        noise=NOISES[noise],
+    )
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(784, 64), nn.Tanh(), nn.Linear(64, 10)).to(train.pixels.device)
+    optimizer = oc.compile(oc.optimizers.adam(lr, privacy=plan, key=seed), net)
+    for indices in optimizer.batches():
+        optimizer.step(grads=_clipped_mean(net, train.part(indices)))
+    return 100 * float((net(test.pixels).argmax(1) == test.labels).float().mean())
+
+
+def run(job: Job) -> None:
+    """Test accuracy at the learning rate that did best on held-out training images."""
+    if not FOLDER.exists():
+        print("  skipped: install Debian's dataset-fashion-mnist")
+        return
+    warnings.filterwarnings("ignore", "key= makes")
+    train, test = _load("train", job.device), _load("t10k", job.device)
+    tuning = train.part(slice(-HELD_OUT)), train.part(slice(-HELD_OUT, None))
+    for epsilon, noise in itertools.product(EPSILONS, NOISES):
+        held_out = {
+            lr: sum(_accuracy(*tuning, epsilon, noise, lr, seed) for seed in TUNING_SEEDS)
+            for lr in RATES
+        }
+        lr = max(RATES, key=held_out.__getitem__)
+        scores = [_accuracy(train, test, epsilon, noise, lr, seed) for seed in SEEDS]
+        text = f"{statistics.mean(scores):9.2f}% ± {statistics.stdev(scores):.2f} at lr {lr}"
+        job.report(f"ε = {epsilon:g}, {noise}", text, epsilon=epsilon, noise=noise, scores=scores)
+
+
+def draw(results: Path, out: Path) -> None:
+    """Each seed as a dot, and their mean as a bar."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in map(json.loads, results.read_text().splitlines()) if "scores" in row]
+    scores = {(row["epsilon"], row["noise"]): row["scores"] for row in rows}
+    figure = Figure((8, 2.8), layout="constrained")
+    panels = figure.subplots(1, len(EPSILONS), sharex=True, sharey=True)
+    for axes, epsilon in zip(panels, EPSILONS, strict=True):
+        for at, noise in enumerate(NOISES):
+            seeds = scores[epsilon, noise]
+            axes.plot(seeds, [at] * len(seeds), "o", color=f"C{at}", alpha=0.5)
+            axes.plot(statistics.mean(seeds), at, "k|", markersize=18, markeredgewidth=2)
+        axes.set(title=f"ε = {epsilon:g}", ylim=(len(NOISES) - 0.5, -0.5))
+        axes.grid(axis="x", alpha=0.3)
+    panels[0].set_yticks(range(len(NOISES)), list(NOISES))
+    figure.supxlabel("test accuracy on Fashion-MNIST, %: five seeds and their mean")
+    figure.savefig(out, dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="what --out wrote")
+    parser.add_argument("out", type=Path)
+    draw(**vars(parser.parse_args()))
