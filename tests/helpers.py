@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import opake.types
 import optree
@@ -171,3 +172,20 @@ def python(*args, cwd=ROOT, **env):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def scratch_bytes(opt, shapes, target):
+    """The most scratch memory that Inductor's code takes for one row of any stage."""
+    from opake_compile.backends import inductor
+
+    used, listings = [], inductor.Assignment.listings
+
+    def spy(self):
+        assert self.tables and not self.libraries
+        used.extend(code.replay(c.sizes)[1] for code, own in self.tables.items() for c in own)
+        return listings(self)
+
+    params = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    with mock.patch.object(inductor.Assignment, "listings", spy):
+        assert oc.explain(opt, params, target=target).backend == "inductor"
+    return max(used)

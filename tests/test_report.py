@@ -1,12 +1,11 @@
 """The report, held against what really runs."""
 
+import copy
 import json
-import math
 from unittest import mock
 
 import pytest
 import torch
-from opake_compile.compiler.lowering import Bound
 
 import opake_compile as oc
 from helpers import (
@@ -22,6 +21,8 @@ from helpers import (
     tensors,
     train,
 )
+from opake_compile.backends import cpu
+from opake_compile.backends.cpu import table_launch
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 
 CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)
@@ -39,29 +40,32 @@ CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)
     ids=lambda opt: opt.recipe.name,
 )
 def test_the_cost_is_that_of_a_real_step(opt, inplace):
-    ours = train((InPlace if inplace else Functional)(opt, tensors(0)), 1)
-    report, real_call, calls, moved = (
-        oc.explain(opt, tensors(0), inplace=inplace),
-        Bound.__call__,
-        [],
-        [],
-    )
+    report, calls, moved = oc.explain(opt, tensors(0), inplace=inplace), [], []
 
-    def spy(bound, table, *operands):
-        def outputs(poisoned=None):
-            copies = [t + math.nan if t is poisoned else t.clone() for t in operands]
-            return [*real_call(bound, table, *copies), *copies]
+    def spy(table, code, chunks, addresses):
+        launch = table_launch(table, code, chunks, addresses)
 
-        # An operand moves twice if the kernel changes it, and NaN in it would have spread.
-        for operand, after in zip(operands, outputs()[-len(operands) :], strict=True):
-            is_read = any(t.isnan().any() for t in outputs(operand))
-            moved.extend([operand] * (1 + (is_read and not after.equal(operand))))
-        calls.append(bound.lowered.source)
-        moved.extend(results := real_call(bound, table, *operands))
-        return results
+        def counted(leaves):
+            calls.append(cpu.source(code))
+            kernel, own = table.kernel, {chunk.leaf for chunk in chunks}
+            # From the parameters of the C++ itself, and not from what the kernel declares.
+            kinds = cpu._kernels(code)[1]
+            uses = {
+                (arg.operand, "const" in kind)
+                for call in code.calls
+                for arg, kind in zip(call.args, kinds[call.kernel], strict=True)
+                if getattr(arg, "operand", None) is not None
+            }
+            for at, _ in uses:
+                if kernel.bindings[at].source[0] in ("grad", "param", "state", "kept", "new"):
+                    moved.extend(table.columns[at].tensors[leaf].nbytes for leaf in own)
+            launch(leaves)
 
-    with mock.patch.object(Bound, "__call__", spy):
-        train(ours, [1])
+        return counted
+
+    ours = (InPlace if inplace else Functional)(copy.copy(opt), tensors(0))
+    with mock.patch.object(cpu, "table_launch", spy):
+        train(ours, 1)
     state = ours.save()["state"] if inplace else ours.state.slots
     held = [
         v
@@ -70,7 +74,7 @@ def test_the_cost_is_that_of_a_real_step(opt, inplace):
         if torch.is_tensor(v) and k != "train_param"
     ]
     assert report.cost.state_bytes == sum(tensor.nbytes for tensor in held)
-    assert report.cost.bytes_moved == sum(tensor.nbytes for tensor in moved)
+    assert report.cost.bytes_moved == sum(moved)
     assert (report.cost.launches, report.cost.kernels) == (len(calls), len(set(calls)))
     assert {kernel.source for kernel in report.kernels} == set(calls)
 

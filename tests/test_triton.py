@@ -1,29 +1,47 @@
 """What can be proved of the GPU path without a GPU."""
 
-import math
 import multiprocessing
 import os
 import re
+import warnings
 from unittest import mock
 
 import pytest
 import torch
-from opake_compile.runtime.machine import Machine
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opake_compile as oc
-from helpers import CORRECTED, EAGER, FRONTS, Functional, InPlace, close, tensors
-from opake_compile.cli.models import gpt2, lora
-from opake_compile.optimizers import adamw, clip21_sgd2m
+from helpers import CORRECTED, EAGER, FRONTS, Functional, InPlace, close, scratch_bytes, tensors
+from opake_compile.backends import table
+from opake_compile.cli.models import gpt2, lora, resnet50
+from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m
 from table import EVERYTHING_ON
+from test_noise import check_the_longer_radius
 
 triton_on_cpu = pytest.importorskip("triton_on_cpu", reason="needs triton")
+
+
+@oc.rule
+def noisy(g, p, state):
+    return oc.gaussian(g, 1.0) - p
+
+
+@oc.rule
+def noisy_rows(g, p, state):
+    omega = oc.gaussian(g, 1.0)
+    return omega - omega.mean(-1, keepdim=True) - p
+
 
 MAKERS = {
     str(case): lambda case=case, **more: case.make(oc.optimizers, **more) for case in EVERYTHING_ON
 }
 MAKERS["clip21_sgd2m"] = lambda **more: clip21_sgd2m(0.1, 0.5, 0.5, 1.0, 0.5, key=1, **more)
-SHAPES = {"bias": (7,), "wide": (5, 7), "twin": (5, 7), "large": (24, 40), "its twin": (40, 16)}
+OTHERS = {
+    "noisy": lambda **more: noisy(key=1, **more),
+    "noisy_rows": lambda **more: noisy_rows(key=1, **more),
+}
+ADAMW = str(EVERYTHING_ON[2])
+SHAPES = {"bias": (7,), "wide": (5, 7), "large": (64, 80), "odd": (71, 67)}
 
 
 def meta(shapes, dtype=torch.float32):
@@ -35,90 +53,120 @@ def interpreter():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         pool = multiprocessing.get_context("spawn").Pool(1)
     with pool:
-        yield lambda *args: pool.apply_async(interpreted, args).get(400)
+        yield lambda function, *args: pool.apply_async(function, args).get(400)
 
 
 def interpreted(name, front, dtype):
+    shapes = {"bias": (7,), "wide": (5, 7), "large": (2, 80)} if name == "noisy_rows" else SHAPES
+
     def run(**more):
-        ours = front(MAKERS[name](**more), tensors(0, SHAPES, dtype))
+        ours = front((MAKERS | OTHERS)[name](**more), tensors(0, shapes, dtype))
         for step in range(2):  # the signal dominates, so no coordinate sits where v = φ
-            ours.step({k: 5 + g for k, g in tensors(step, SHAPES, dtype).items()}, noise_stddev=0.5)
-        return ours
+            grads = {k: 5 + g for k, g in tensors(step, shapes, dtype).items()}
+            grads["large"] = torch.cat([grads["bias"][:step], grads["large"].flatten()])[step:]
+            grads["large"], before = grads["large"].view(-1, 80), seen.launches  # now unaligned
+            ours.step(grads | {"wide": None} if step else grads, noise_stddev=0.5)
+        return ours, seen.launches - before
 
-    with triton_on_cpu.interpret() as sources:
-        ours = run()
-    close(ours.params, run(**EAGER).params, 1e-6 if dtype == torch.float32 else 2**-7)
-    return list(sources)
-
-
-def assert_builds(source):
-    for name, text in triton_on_cpu.kernels_in(source).items():
-        configs, binary = triton_on_cpu.build(name, text)
-        assert binary.asm["cubin"] and ".target sm_90" in binary.asm["ptx"]
-        assert len(configs) == 1, "choosing among several would time them, and wait for the device"
-        blocks = configs[0].kwargs | dict(re.findall(r"(\w+BLOCK): tl.constexpr = (\d+)", text))
-        assert math.prod(map(int, blocks.values())) <= 64 * 32 * configs[0].num_warps
-        assert not binary.metadata.enable_fp_fusion
+    with triton_on_cpu.interpret() as seen, warnings.catch_warnings():
+        warnings.filterwarnings("error", "opake_compile")
+        ours, launches = run()
+        report = oc.explain((MAKERS | OTHERS)[name](), ours.params, inplace=front is InPlace)
+    assert launches == sum(kernel.launches for kernel in report.kernels)
+    tolerance = {torch.float64: 1e-12, torch.float32: 1e-6, torch.bfloat16: 2**-7}[dtype]
+    close(ours.params, run(**EAGER)[0].params, tolerance)
+    return seen.sources, launches
 
 
 @pytest.mark.parametrize(
     ("name", "front", "dtype"),
     [
-        *((name, InPlace, torch.float32) for name in MAKERS),
-        (str(EVERYTHING_ON[2]), Functional, torch.float32),
-        (str(EVERYTHING_ON[2]), InPlace, torch.bfloat16),
+        *((name, InPlace, torch.float32) for name in MAKERS | OTHERS),
+        ("noisy", InPlace, torch.float64),
+        (ADAMW, Functional, torch.float32),
+        (ADAMW, InPlace, torch.bfloat16),
     ],
     ids=str,
 )
 def test_the_source_matches_eager_and_builds_for_sm_90(interpreter, name, front, dtype):
-    sources = interpreter(name, front, dtype)
-    assert sources
+    sources, launches = interpreter(interpreted, name, front, dtype)
+    assert launches
     for source in sources:
-        assert_builds(source)
+        for binary in triton_on_cpu.build(source):
+            assert binary.asm["cubin"] and ".target sm_90" in binary.asm["ptx"]
+            assert not binary.metadata.enable_fp_fusion
 
 
-@pytest.mark.parametrize("name", [name for name in MAKERS if "adafactor" not in name])
-def test_one_launch_for_a_bucket_and_stage_and_no_temporary(name):
-    report = oc.explain(MAKERS[name](), meta(lora()), target="cuda")
-    (bucket,), stages = report.buckets, report.graphs[0].stages
-    assert (
-        len(bucket.leaves) == 420
-        and len(report.kernels) == len(stages)
-        and report.cost.uploads == 1
-    )
-    for kernel, stage in zip(report.kernels, stages, strict=True):
-        temporaries = re.findall(r"= empty_strided_cuda\(\((.*?)\)", kernel.source)
-        assert (kernel.language, kernel.calls) == ("Triton", 1)
-        if stage.writes:
-            assert (kernel.launches, temporaries) == (1, [])
-        else:  # a sum is split among blocks, and a second launch adds up their results
-            assert kernel.launches == 2 and not any("s" in size for size in temporaries)
+def longer_radius():
+    with triton_on_cpu.interpret() as seen:
+        check_the_longer_radius()
+    return seen.launches
 
 
-def test_adafactor_keeps_nothing_the_size_of_a_leaf():
-    report = oc.explain(
-        oc.optimizers.adafactor(**CORRECTED), meta({"w": (768, 3072)}), target="cuda"
-    )
-    assert len(report.kernels) == 2 and report.kernels[-1].launches <= 3
-    for kernel in report.kernels:
-        for size in re.findall(r"= empty_strided_cuda\(\((.*?)\), \(", kernel.source):
-            assert len(set(re.findall(r"s\d+", size))) < 2
+def test_a_radius_in_the_tail_takes_more_bits(interpreter):
+    assert interpreter(longer_radius) == 2
 
 
-def test_the_large_leaves_of_gpt2_share_launches():
-    report = oc.explain(adamw(**CORRECTED), meta(gpt2()), target="cuda")
-    assert [len(bucket.leaves) for bucket in report.buckets] == [50, 98]  # in the model's order
-    assert report.cost.launches == 6 + 1 + 1  # 50 = 6·8 + 2, and the small leaves
-    assert_builds(max(report.kernels, key=lambda kernel: kernel.calls).source)
+def test_aligned_leaves_are_loaded_and_stored_128_bits_at_a_time():
+    for kernel in oc.explain(MAKERS[ADAMW](), meta(SHAPES), target="cuda").kernels:
+        (binary,) = triton_on_cpu.build(kernel.source)
+        assert re.search(r"ld\.global\S*\.v4\.b32", binary.asm["ptx"])
+    assert re.search(r"st\.global\S*\.v4\.b32", binary.asm["ptx"])
 
 
-def test_a_leaf_past_32_bits_is_indexed_in_64():
+def channels_last(params):
+    layout = torch.channels_last
+    return {k: p.contiguous(memory_format=layout) if p.ndim == 4 else p for k, p in params.items()}
+
+
+def a_group_each(params):
+    return [{"params": [p], "lr": 1 / (1 + at)} for at, p in enumerate(params.values())]
+
+
+@pytest.mark.parametrize(
+    "params",
+    [meta(gpt2()), meta(lora()), channels_last(meta(resnet50())), a_group_each(meta(lora()))],
+    ids=["gpt2", "lora", "channels_last", "groups"],
+)
+@pytest.mark.parametrize(("options", "launches"), [({}, 1), ({"update_rms_clip": 1.0}, 3)])
+def test_launches_of_an_elementwise_rule(params, options, launches):
+    cost = oc.explain(adamw(**CORRECTED, **options), params, target="cuda").cost
+    assert (cost.launches, cost.uploads) == (launches, 1)
+
+
+def test_one_launch_for_each_dtype():
+    params = meta(lora()) | meta(gpt2(), torch.bfloat16)
+    assert oc.explain(adamw(**CORRECTED), params, target="cuda").cost.launches == 2
+
+
+@pytest.mark.parametrize("shapes", [gpt2(), lora()], ids=["gpt2", "lora"])
+def test_launches_of_adafactor(shapes):
+    report = oc.explain(adafactor(**CORRECTED), meta(shapes), target="cuda")
+    assert report.cost.launches <= 20 and not report.notes
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_no_stage_has_a_temporary_the_size_of_a_leaf(name):
+    most = 768 * 3072 * 4 // 20 if "adafactor" in name else 0
+    assert scratch_bytes(MAKERS[name](), {"w": (768, 3072)}, "cuda") <= most
+
+
+def test_a_temporary_that_is_planted_is_found():
+    opt = oc.rule(lambda g, p, state: g + p.flip(0))()
+    assert scratch_bytes(opt, {"w": (768, 3072)}, "cuda") >= 768 * 3072 * 4
+
+
+def test_a_leaf_past_32_bits():
+    """Chunks need no long index. A leaf that is one row gets code of its own."""
+    flat = [oc.explain(adamw(), meta({"w": (n,)}), target="cuda") for n in (100, 2**31 + 16)]
+    assert flat[0].kernels[0].source == flat[1].kernels[0].source
+    opt = oc.rule(lambda g, p, state: g / g.abs().amax(0))()
     small, huge = (
-        oc.explain(adamw(), meta({"w": (n,)}), target="cuda").kernels[0].source
-        for n in (2**30, 2**31 + 16)
+        oc.explain(opt, meta({"w": (n, 2**16)}), target="cuda").kernels[0].source
+        for n in (2**10, 2**15 + 1)
     )
-    assert "tl.program_id(0).to(tl.int64)" in huge and "tl.program_id(0).to(tl.int64)" not in small
-    assert_builds(huge)
+    assert "block.to(tl.int64)" in huge and "block.to(tl.int64)" not in small
+    assert triton_on_cpu.build(huge)
 
 
 class NoReads(TorchDispatchMode):
@@ -142,7 +190,7 @@ def test_a_step_reads_nothing_on_the_host_and_uploads_once(name, on_device, fron
         opt = case._replace(options=case.options | {"lr": number}).make(oc.optimizers)
     ours = front(opt, meta(SHAPES))
     with (
-        mock.patch.object(Machine, "upload", autospec=True, side_effect=Machine.upload) as upload,
+        mock.patch.object(table, "upload", side_effect=table.upload) as upload,
         NoReads(),
     ):
         for _ in range(3):
@@ -150,13 +198,26 @@ def test_a_step_reads_nothing_on_the_host_and_uploads_once(name, on_device, fron
     assert upload.call_count == 3
 
 
-def test_each_upload_has_memory_of_its_own():
+def test_each_upload_pins_memory_of_its_own():
     """The host may be steps ahead, so it must never write where an earlier copy still reads."""
-    ours = InPlace(adamw(**EAGER), tensors(0))
-    with mock.patch.object(Machine, "upload", autospec=True, side_effect=Machine.upload) as upload:
-        for _ in range(3):
-            ours.step(tensors(1))
-    assert len({call.args[1].ctypes.data for call in upload.call_args_list}) == 3
+    host, device = mock.Mock(), mock.Mock(is_cuda=True)
+    table.upload(host, device)
+    device.copy_.assert_called_once_with(host.pin_memory.return_value, non_blocking=True)
+
+
+def test_capture_in_a_cuda_graph_is_refused():
+    from opake_compile.runtime import leaves
+
+    describe, ours = leaves.describe, InPlace(adamw(), tensors(0))
+    with (
+        mock.patch.object(
+            leaves, "describe", lambda *a: describe(*a)._replace(device=triton_on_cpu.GPU)
+        ),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
+        pytest.raises(oc.ConfigurationError, match="captured in a CUDA graph"),
+    ):
+        ours.step(tensors(1))
+    close(ours.params, tensors(0), 0)
 
 
 def test_a_model_on_several_devices_has_one_rms():
@@ -174,9 +235,6 @@ def test_a_model_on_several_devices_has_one_rms():
     def spread(name, *rest):
         return describe(name, *rest)._replace(device=torch.device("cpu", len(name) % 2))
 
-    with (
-        mock.patch.object(leaves, "describe", spread),
-        mock.patch.object(Machine, "upload", autospec=True, side_effect=Machine.upload) as upload,
-    ):
+    with mock.patch.object(leaves, "describe", spread):
         close(run(), expected, 1e-14)
-    assert upload.call_count == 2 * 3
+        assert oc.explain(adamw(**EAGER), tensors(0)).cost.uploads == 2

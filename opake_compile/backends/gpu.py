@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.util
 import linecache
 import sys
 import types
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,14 @@ from opake_compile.backends.rows import Chunk, RowLayout, make_rows
 from opake_compile.backends.table import Launch, Table, upload
 
 LANGUAGE = "Triton"
-OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
+OPTIONS = {"enable_fp_fusion": False, "num_warps": 4, "num_stages": 1}
 
 __all__ = ["LANGUAGE", "launches", "library_call", "source", "table_launch"]
 
 
 def require_triton() -> None:
     """Raise unless Triton is installed."""
-    if importlib.util.find_spec("triton") is None:
+    if find_spec("triton") is None:
         raise ImportError("Triton is not installed")
 
 
@@ -68,15 +68,15 @@ def table_launch(table: Table, code: Code, chunks: list[Chunk], addresses: Tenso
         row = np.repeat(np.arange(len(rows)), counts)
         block = np.arange(len(row)) - (np.cumsum(counts) - counts)[row]
         blocks = _on_device(np.stack([row, block], 1).astype(np.int32), device)
-        planned.append((code.built[f"table{number}"], len(row), blocks, kernel.warps))
+        planned.append((code.built[f"table{number}"], len(row), blocks))
     on_device, size = _on_device(rows, device), int(ends[-1])
 
     def launch(_: Sequence[int], only_build: bool = False) -> None:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             memory = torch.empty(size // 8, dtype=torch.int64, device=device) if size else addresses
-            for function, grid, blocks, warps in planned:
-                args, options = (on_device, blocks, addresses, memory), {"num_warps": warps}
-                function.run(*args, grid=(grid,), warmup=only_build, **options, **OPTIONS)
+            for function, grid, blocks in planned:
+                args = on_device, blocks, addresses, memory
+                function.run(*args, grid=(grid,), warmup=only_build, **OPTIONS)
 
     launch((), only_build=True)  # so that a failure comes before anything is written
     return launch

@@ -46,11 +46,11 @@ class TritonKernel:
         self.parameters: dict[str, str] = {n: signature[n] for n in names if "BLOCK" not in n}
         self.static = dict(re.findall(r"^    (\w+numel) = (\d+)$", text, re.MULTILINE))
         if "R0_BLOCK" not in names:  # with noise, each thread makes one block of the cipher
-            x, r, self.warps = (2048 if draws else 1024) if "r0_numel" not in names else 1, 0, 4
+            x, r = (2048 if draws else 1024) if "r0_numel" not in names else 1, 0
         elif "ReductionHint.OUTER" in text and self.static.get("xnumel") != "1":
-            x, r, self.warps = 64, 16, 4
+            x, r = 64, 16
         else:
-            x, r, self.warps = 1, 2048 if self.static.get("xnumel") == "1" else 512, 4
+            x, r = 1, 2048 if self.static.get("xnumel") == "1" else 512
         self.blocks = {n: size for n, size in (("XBLOCK", x), ("R0_BLOCK", r)) if n in names}
         self.fits = "'Grid1D'" in text and set(names) == {*self.parameters, *self.blocks}
 

@@ -21,7 +21,8 @@ def _operands(table: Table, leaf: int, count: int | None = None) -> list[Tensor]
         table.sizes[leaf],
         zip(table.kernel.operands[:count], table.columns, strict=False),
     )
-    return [operand.view(column.tensors[leaf], sizes) for operand, column in pairs]
+    order = table.orders.get(leaf)
+    return [operand.view(column.tensors[leaf], sizes, order) for operand, column in pairs]
 
 
 def launch(table: Table, bodies: dict[int, Body]) -> Launch:

@@ -51,6 +51,7 @@ class Table:
         columns: One for each of the kernel's operands.
         flags: A column whose address is 0 for a leaf that sits this step out.
         noise: For each leaf, if the kernel draws any.
+        orders: For each leaf of an elementwise kernel whose memory has its own order, that.
     """
 
     kernel: Kernel
@@ -59,6 +60,7 @@ class Table:
     flags: Column
     device: torch.device
     noise: list[NoisePlace] = field(default_factory=list)
+    orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
 class Listing(NamedTuple):

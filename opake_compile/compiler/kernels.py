@@ -45,7 +45,8 @@ class Layout(NamedTuple):
     """What a kernel depends on of its leaves, besides their program.
 
     Attributes:
-        order: Their axes from the slowest to the fastest in memory, or `None` for the usual order.
+        order: Their axes from the slowest to the fastest in memory, or `None` for the usual
+            order and where the kernel just follows memory.
         workers: The length of the first axis of per-worker operands, if they have one.
         dtypes: Those of the gradient and of the streams beside it.
         consecutive: This process's elements follow each other in the whole leaf.
@@ -55,6 +56,10 @@ class Layout(NamedTuple):
     workers: int | None
     dtypes: tuple[tuple[Source, torch.dtype], ...]
     consecutive: bool
+
+
+def _behind(lead: int, order: Shape) -> Shape:
+    return (*range(lead), *(lead + axis for axis in order))
 
 
 class Operand(NamedTuple):
@@ -79,9 +84,10 @@ class Operand(NamedTuple):
         """Its shape in a row of these sizes."""
         return tuple([sizes[n] if isinstance(n, str) else n for n in self.dims])
 
-    def view(self, tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
-        """A leaf's tensor, as the kernel takes it."""
-        tensor, shape = tensor.permute(self.order) if self.order else tensor, self.shape(sizes)
+    def view(self, tensor: Tensor, sizes: Mapping[str, int], order: Shape | None = None) -> Tensor:
+        """A leaf's tensor, as the kernel takes it. `order` is the leaf's, if it has none."""
+        order = _behind(len(self.dims) - 1, order) if order and LENGTH in self.dims else self.order
+        tensor, shape = tensor.permute(order) if order else tensor, self.shape(sizes)
         return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
@@ -138,11 +144,8 @@ class Kernel:
         if any(operand.drawn for operand in self.operands):
             self._chunk = min(_CHUNK, 1 << (_CACHED // max(long, 1)).bit_length() - 1)
 
-        def order(operand: Operand) -> tuple[int, ...] | None:
-            return None if self._flat else operand.order
-
         inputs = [
-            _Input(0 if self._lead(binding.spec) else None, order(operand), operand.dtype)
+            _Input(0 if self._lead(binding.spec) else None, operand.order, operand.dtype)
             for operand, binding in zip(
                 self.operands[3 : self.inputs], self.bindings[3:], strict=False
             )
@@ -153,7 +156,7 @@ class Kernel:
         ]
         outputs = [
             _output(
-                node, layout.workers is not None, order(self.operands[at]), self.operands[at].dtype
+                node, layout.workers is not None, self.operands[at].order, self.operands[at].dtype
             )
             for node, at in zip(stage.outputs, self.destinations, strict=True)
         ]
@@ -186,7 +189,7 @@ class Kernel:
             dims = [LENGTH] * spec.full
         elif order:
             dims = [dims[axis] for axis in order]
-        order = order and (*range(len(lead)), *(len(lead) + axis for axis in order))
+        order = order and _behind(len(lead), order)
         drawn = role == "noise" and layout.consecutive and (spec.full or not program.is_sharded)
         self.operands.append(
             Operand((*lead, *dims), dtype, order, math.prod(lead), role == "part", drawn)

@@ -74,6 +74,7 @@ class Bucket:
                 self.flags,
                 self.leaf.device,
                 self.noise,
+                {at: x.order for at, x in enumerate(leaves) if x.order and not layout.order},
             )
             for kernel in kernels
         ]

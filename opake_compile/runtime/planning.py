@@ -58,7 +58,8 @@ def make_buckets(
             if mode == Mode.DIFFERENTIABLE:
                 seen = leaf._replace(order=None, dense=True)
             consecutive = seen.sharding is None or seen.sharding.is_consecutive
-            layout = Layout(seen.order, options.workers, streams, consecutive)
+            order = seen.order if not program.flat or program.draws else None
+            layout = Layout(order, options.workers, streams, consecutive)
             key = (program, layout, (seen.device, seen.sharding, seen.dense))
             members.setdefault(key, []).append((index, seen))
 
