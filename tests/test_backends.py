@@ -46,7 +46,6 @@ def run(**options):
     ],
 )
 def test_torch_compile_matches_eager(front, make, shapes):
-    shapes = {name: shape for name, shape in shapes.items() if shape}
     ours, eager = (
         train(front(make(backend=backend), tensors(0, shapes)), 3, lambda s: noised(s, shapes))
         for backend in ("torch.compile", "eager")

@@ -1,5 +1,6 @@
 """What is compiled, how often, and what a step allocates."""
 
+import functools
 import math
 from unittest import mock
 
@@ -142,7 +143,7 @@ def test_a_group_for_each_leaf_is_traced_once_and_each_has_its_own_numbers():
     ids=lambda opt: opt.recipe.name,
 )
 def test_results_do_not_depend_on_the_threads(opt, request):
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     shapes, results = {"a": (700, 501), "b": (300, 200), "c": (99, 7)}, []
     for threads in (1, 2, 3):
         torch.set_num_threads(threads)

@@ -69,6 +69,13 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
     """The kernel under the public `torch.compile`. It runs eagerly once that has failed."""
     plain: Any = eager(kernel)
     failed: list[Exception] = []
+    is_number = [not operand.dims for operand in kernel.operands]
+
+    # Dynamo takes a 0-d float64 tensor for a Python float, and drops what is stored into it.
+    def stage(*vectors: Tensor) -> None:
+        operands = [t[0] if number else t for t, number in zip(vectors, is_number, strict=True)]
+        for value, at in zip(kernel.compute(*operands), kernel.destinations, strict=True):
+            vectors[at].copy_(value)
 
     def body(operands: list[Tensor], sizes: Sizes) -> None:
         if failed or 0 in sizes.values():
@@ -79,10 +86,10 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
         key = (kernel.key, operands[0].device, *map(shapes.index, shapes))
         try:
             if key not in _COMPILED:
-                code = plain.__code__.replace(co_name=f"stage{len(_COMPILED)}")
-                copy = types.FunctionType(code, globals(), None, (None,), plain.__closure__)
+                code = stage.__code__.replace(co_name=f"stage{len(_COMPILED)}")
+                copy = types.FunctionType(code, globals(), closure=stage.__closure__)
                 _COMPILED[key] = torch.compile(copy, dynamic=True, fullgraph=True)
-            _COMPILED[key]([operand.detach() for operand in operands])
+            _COMPILED[key](*[torch.atleast_1d(operand).detach() for operand in operands])
         except Exception as error:
             if type(error) is RuntimeError and key in _COMPILED:  # it ran, and may have written
                 raise
