@@ -33,11 +33,11 @@ def noise_variance(graph: RuleGraph) -> None:
         hat = moment.detail("hat")
         graph.line = moment.node.meta["line"]
         graph.replace(
-            moment, functools.partial(_subtract, moment, new if hat is None else new * hat)
+            moment, functools.partial(_subtract, graph, moment, new if hat is None else new * hat)
         )
         for read in graph.find(marks.previous):
             if read.detail("name") == moment.detail("name"):
-                graph.replace(read, functools.partial(_subtract, moment, old))
+                graph.replace(read, functools.partial(_subtract, graph, moment, old))
 
 
 def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
@@ -57,12 +57,17 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
         ) from None
     variances = [_variance(graph, source, a) for source, a in sources.items()]
     variance, decay = functools.reduce(operator.add, variances), moment.detail("decay")
-    if not variance.spec.host or (isinstance(decay, Value) and not decay.spec.host):
+    parts = [part for part in (variance, decay) if isinstance(part, Value)]
+    is_one_number = all(
+        part.spec.host or (graph.target.grad_norm_clip and graph.is_shared(part.node))
+        for part in parts
+    )
+    if not is_one_number:
         variance = variance + x.zeros_like()
         if moment.detail("axis") is not None:
             variance = variance.mean(moment.detail("axis"))
-    kind = NUMBER if variance.spec.host else graph.slots[name].spec
-    old = graph.declare(f"{name}_phi", kind, 0.0, variance_of=name)
+    kind = NUMBER if is_one_number else graph.slots[name].spec
+    old = graph.declare(f"{name}_phi", kind, 0.0, variance_of=name, optional=True)
     new = old + variance if decay is None else decay * old + (1 - decay) * variance
     new.node.meta["label"] = f"{name}_phi′"
     graph.writes[f"{name}_phi"] = new.node
@@ -76,9 +81,9 @@ def _variance(graph: RuleGraph, source: Node, a: Any) -> Any:
     return a * a
 
 
-def _subtract(moment: Value, phi: Value, v: Value) -> Any:
+def _subtract(graph: RuleGraph, moment: Value, phi: Value, v: Value) -> Any:
     # An absolute floor is in the gradient's units, which a per-element coefficient leaves.
-    absolute = moment.detail("variance_floor") if phi.spec.host else None
+    absolute = moment.detail("variance_floor") if graph.is_shared(phi.node) else None
     relative = moment.detail("relative_floor")
     signal = v - phi
     signal.node.meta["label"] = "signal"

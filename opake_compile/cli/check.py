@@ -12,6 +12,8 @@ import opake_compile as oc
 from opake_compile.cli import inputs
 from opake_compile.errors import UnfitLeaf
 from opake_compile.graph.spec import Target
+from opake_compile.runtime.engine import Engine
+from opake_compile.runtime.leaves import Leaves
 from opake_compile.tracing.tracer import trace
 
 _SHAPES = {"bias": (7,), "small": (5, 7), "twin": (5, 7), "large": (150, 256)}
@@ -55,7 +57,10 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
     for seed in range(3):  # steady, large gradients make a coefficient that depends on them stable
         grads = {name: 1000 + grad for name, grad in _random(shapes, seed, opt).items()}
         _, state = opt.update(grads, state, params=params, noise_stddev=0.0)
-    tracked = [name for name in state.slots if name.endswith("_phi")]
+    engine = Engine(opt.recipe)
+    leaves = Leaves(list(params), [0] * len(params), list(params.values()))
+    programs = engine.leaf_programs(leaves, engine.resolve([opt.recipe.defaults], 0))
+    tracked = {n: s.variance_of for *_, p in programs for n, s in p.slots.items() if s.variance_of}
 
     def mean(new: Any, name: str) -> float:
         values = [
@@ -72,8 +77,7 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
         for sign in (_SIGMA, -_SIGMA):  # opposite draws cancel the terms that are linear in noise
             grads = {name: sign * draw for name, draw in noise.items()}
             moments.append(opt.update(grads, state, params=params, noise_stddev=_SIGMA)[1])
-        for name in tracked:
-            v = name.removesuffix("_phi")
+        for name, v in tracked.items():
             gap = sum(mean(new, v) for new in moments) / 2 - mean(quiet, v)
             phi = mean(moments[0], name) - mean(quiet, name)
             ratios[name].append(gap / phi if phi else 1.0 if gap == 0 else math.inf)
@@ -111,7 +115,10 @@ def run(rule: str, options: dict[str, Any]) -> bool:
     target = Target(workers=recipe.options.workers)
     hypers = recipe.resolve(recipe.defaults, 0)
     honoured = {
-        o for shape in shapes.values() for o in trace(recipe, hypers, shape, target).honoured
+        o
+        for shape in shapes.values()
+        for graph in trace(recipe, hypers, shape, target)
+        for o in graph.honoured
     }
     if "key" in honoured:
         options = {"key": 0} | options  # so that two runs draw the same noise

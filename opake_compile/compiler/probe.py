@@ -35,9 +35,11 @@ class Probe:
             guards, expected, honoured = self._graphs[key]
             if guards(hypers.readable | size_inputs(shape)) == expected:
                 return honoured
-        graph = trace(self.recipe, hypers, shape, Target(workers=self.recipe.options.worker_count))
-        self._graphs[key] = HostFunction([*graph.guards]), [*graph.guards.values()], graph.honoured
-        return graph.honoured
+        graphs = trace(self.recipe, hypers, shape, Target(workers=self.recipe.options.worker_count))
+        tested = {node: value for graph in graphs for node, value in graph.guards.items()}
+        honoured = {option for graph in graphs for option in graph.honoured}
+        self._graphs[key] = HostFunction(list(tested)), list(tested.values()), honoured
+        return honoured
 
     def check(self, hypers: Hypers, honoured: set[str] | None = None) -> None:
         """Raise `ConfigurationError` for a value out of range, or an option with nothing to act on.

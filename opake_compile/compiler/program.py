@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch.distributed as dist
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opake_compile.compiler.stages import cut, source_of
+from opake_compile.compiler.stages import after_the_sums, cut, source_of
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import host, marks, ops
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.host import HostFunction, Number, Numbers, Source
+from opake_compile.graph.source import rule_error
 from opake_compile.graph.spec import Shape, ShapeUse, Target, is_window, spec_of
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
@@ -29,12 +31,21 @@ _FROM_THE_HOST = (marks.integer, marks.scalar)
 
 
 def build_graph(
-    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, observe: Observer | None = None
+    recipe: Recipe,
+    hypers: Hypers,
+    shape: Shape,
+    target: Target,
+    observe: Observer | None = None,
+    branch: int = 0,
 ) -> RuleGraph:
-    """Trace a rule and run the passes, the user's first. `observe` sees the graph after each."""
-    graph = trace(recipe, hypers, shape, target)
+    """Trace a rule, and run the passes on one branch. `observe` sees the graph after each."""
+    graph = trace(recipe, hypers, shape, target)[branch]
     if observe:
         observe("trace", graph)
+    return _run_passes(recipe, graph, observe)
+
+
+def _run_passes(recipe: Recipe, graph: RuleGraph, observe: Observer | None = None) -> RuleGraph:
     for graph_pass in (*recipe.options.passes, *PASSES):
         name = getattr(graph_pass, "__name__", type(graph_pass).__name__)
         graph.in_users_pass = graph_pass not in PASSES
@@ -56,7 +67,10 @@ class Program:
     """Everything that the runtime needs to step leaves of one class.
 
     Attributes:
-        slots: The state, by the name under which it is stored.
+        slots: The state, by the name under which it is stored. It includes the other branches'.
+        branch: Which of the rule's graphs it is. `tests` tells the steps that take it.
+        late: Gives the new values of `late_writes`: numbers that the host keeps, and that need
+            global sums. The step's own count is the last of them if a step may be skipped.
         numbers: Gives the `scalars` and the `integers` that the kernels read, and then the new
             values of `host_writes`.
         results: What the last stage gives: the state in `tensor_writes`, and then the update.
@@ -64,9 +78,9 @@ class Program:
         opaque: The rule does something that does not line up with the leaf's axes.
     """
 
-    def __init__(self, recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> None:
-        self.graph = graph = build_graph(recipe, hypers, shape, target)
-        self.target = target
+    def __init__(self, recipe: Recipe, graph: RuleGraph, branch: int) -> None:
+        self.recipe, self.graph, self.branch = recipe, graph, branch
+        self.target = target = graph.target
         # A rank's own state carries the rank, or a distributed checkpoint would take it for a
         # replica and keep one worker's for all.
         group = recipe.options.process_group
@@ -83,7 +97,13 @@ class Program:
             for name, slot in graph.slots.items()
             if slot.spec.host
         ]
-        self.host_writes = [name for name in writes if name in self.host_state]
+        numbers = [name for name in writes if name in self.host_state]
+        self.host_writes = [name for name in numbers if spec_of(writes[name]).host]
+        self.late_writes = [name for name in numbers if name not in self.host_writes]
+        late = [*(writes[name] for name in self.late_writes), *filter(None, [graph.taken])]
+        self.late = after_the_sums(late) if late else None
+        self.tests, self.answers = HostFunction(list(graph.tests)), list(graph.tests.values())
+        self._starts = {name: (graph, slot) for name, slot in self.slots.items()}
         self.tensor_writes = [name for name in writes if name not in self.host_state]
 
         self.rings = [[self.stored_name[name] for name in ring] for ring in graph.rings]
@@ -107,7 +127,8 @@ class Program:
         )
         live = [node for node in graph.live() if not spec_of(node).host]
         self.opaque = any(node.meta.get("opaque") or spec_of(node).axes is None for node in live)
-        self.flat = all(map(_works_flat, live))
+        is_read = {node for stage in self.stages for node in ancestors(stage.outputs)}
+        self.flat = all(_works_flat(node) for node in live if node in is_read)
         self.rounds = any(node.kwargs["stochastic"] for node in self.results)
         sums = {str(node.kwargs["name"]): node for node in live if node.target is marks.global_sum}
         self.sums = {name: node.meta["line"] for name, node in sums.items()}
@@ -127,13 +148,41 @@ class Program:
 
     def initial(self, name: str, hypers: Hypers, shape: Shape, param: Callable[[], Any]) -> Any:
         """A state's value before the first step: a number, or a tensor made from `param()`."""
-        init = self.slots[name].init
+        graph, init = self._starts[name][0], self._starts[name][1].init
         numbers = hypers.numbers | size_inputs(shape)
         if not isinstance(init, Node):
             return float(init)
         if spec_of(init).host:
             return HostFunction([init])(numbers)[0]
-        return _evaluate(self.graph, init, numbers, param().to(self.target.dtype))
+        return _evaluate(graph, init, numbers, param().to(self.target.dtype))
+
+
+def _branches(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[Program]:
+    """A program for each branch. They have the same state, and all or none need whole leaves."""
+    graphs = [_run_passes(recipe, graph) for graph in trace(recipe, hypers, shape, target)]
+    if len({graph.needs_whole_leaf for graph in graphs}) > 1:
+        whole = replace(target, sharded_axes=frozenset())
+        graphs = [_run_passes(recipe, graph) for graph in trace(recipe, hypers, shape, whole)]
+        for graph in graphs:
+            graph.needs_whole_leaf = True
+    corrected = {slot.variance_of for graph in graphs for slot in graph.slots.values()}
+    for graph in graphs:
+        own = {slot.variance_of for slot in graph.slots.values()}
+        for name in (graph.slots.keys() & corrected) - own:
+            raise rule_error(
+                f"{name!r} is a corrected second moment at some steps, and plain state at others. "
+                "Call state.second_moment at every step, with a decay of 1 where it should rest.",
+                graph.slots[name].line,
+            )
+    programs = [Program(recipe, graph, at) for at, graph in enumerate(graphs)]
+    # A branch that only writes a state does not say how it starts.
+    starts = [item for program in programs for item in program._starts.items()]
+    starts.sort(key=lambda item: isinstance(item[1][1].init, Node) or item[1][1].init != 0)
+    published = {name for name, (_, slot) in starts if slot.published}
+    for program in programs if len(programs) > 1 else ():
+        program._starts = dict(starts)
+        program.slots = {n: replace(s, published=n in published) for n, (_, s) in starts}
+    return programs
 
 
 def _works_flat(node: Node) -> bool:
@@ -180,10 +229,10 @@ class Compiler:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._programs: dict[Any, list[Program]] = {}
+        self._programs: dict[Any, list[list[Program]]] = {}
 
-    def program(self, hypers: Hypers, shape: Shape, target: Target) -> Program:
-        """The program for a leaf of this shape."""
+    def programs(self, hypers: Hypers, shape: Shape, target: Target) -> list[Program]:
+        """The program of each branch, for a leaf of this shape."""
         try:
             variant = hash(hypers.structure), hypers.structure, target
         except TypeError as error:
@@ -192,13 +241,13 @@ class Compiler:
                 f"numbers or a hashable setting; got an {error}."
             ) from None
         for use in ShapeUse:
-            for program in self._programs.get((variant, use, _shape_class(shape, use)), ()):
-                if program.holds(hypers, shape):
-                    return program
-        program = Program(self.recipe, hypers, shape, target)
-        use = program.graph.shape_use
-        if not program.flat:  # its kernels have a loop for each axis of the leaf
+            for programs in self._programs.get((variant, use, _shape_class(shape, use)), ()):
+                if all(program.holds(hypers, shape) for program in programs):
+                    return programs
+        programs = _branches(self.recipe, hypers, shape, target)
+        use = max(program.graph.shape_use for program in programs)
+        if not all(program.flat for program in programs):  # a kernel has a loop for each axis
             use = max(use, ShapeUse.RANK)
         known = self._programs.setdefault((variant, use, _shape_class(shape, use)), [])
-        known[:] = [program, *known[: _MOST_VARIANTS - 1]]
-        return program
+        known[:] = [programs, *known[: _MOST_VARIANTS - 1]]
+        return programs

@@ -131,6 +131,13 @@ def cut(graph: RuleGraph, results: list[Node]) -> list[Stage]:
     return stages[::-1]
 
 
+def after_the_sums(results: list[Node]) -> Stage:
+    """A stage for numbers that need only global sums and the host's scalars."""
+    nodes = ancestors(results, stop=lambda n: _is_scalar(n) or n.target is marks.global_sum)
+    sums = [node for node in nodes if node.target is marks.global_sum]
+    return _stage(sums, list(filter(_is_scalar, nodes)), results, writes=False)
+
+
 def _keeps_first_axis(node: Node) -> bool:
     """Whether a node gives for a slice of the leaf what it gives for the whole, or a part of it."""
     if node.target is marks.extent or node.kwargs.get("stochastic") and not spec_of(node).full:

@@ -62,8 +62,8 @@ def _rms(last: LastStep | None) -> float | None:
             # A total with one value a worker was taken before the noise.
             if last is not None and name not in program.sums_per_worker:
                 totals, counts = last.schedule.totals, last.schedule.counts
-                count = totals[key].value if role == "total" else counts.get((role, key))
-                return math.sqrt(totals[name].value / count) if count else None
+                count = float(totals[key].tensor) if role == "total" else counts.get((role, key))
+                return math.sqrt(float(totals[name].tensor) / count) if count else None
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -10,14 +10,18 @@ from typing import Any
 import torch
 import torch.fx
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from opake_compile.graph import marks
 from opake_compile.graph.host import Source
+from opake_compile.graph.ops import LIKES, op_name
 from opake_compile.graph.record import record
 from opake_compile.graph.source import Line, line_of, rule_error, users_frame
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
 from opake_compile.graph.value import Value, unwrap
 from opake_compile.graph.walk import ancestors
+
+_MOST_TESTS = 12
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Slot:
         init: Its value before the first step.
         published: `eval()` puts it in the parameter's place.
         variance_of: The second moment whose noise variance this is.
+        shared: It is one number for the whole model, of which each leaf's state has a copy.
+        optional: A checkpoint may lack it, as one from before its option was turned on does.
     """
 
     spec: Spec
@@ -35,6 +41,8 @@ class Slot:
     line: Line
     published: bool = False
     variance_of: str | None = None
+    shared: bool = False
+    optional: bool = False
 
 
 class _Use(Value):
@@ -54,11 +62,13 @@ class RuleGraph:
     Attributes:
         rings: Names of states from the newest to the oldest. Only the oldest is written, and
             after the step it becomes the newest and the others age by one, without a copy.
+        tests: The rule's tests of the step, and the answers with which this graph was traced.
+        taken: Whether the step counts, if it may be skipped.
         own_sums: The names of the global sums that the rule itself asked for, in order.
         clipped: For each direction that is clipped, its sum of squares and its count of elements.
     """
 
-    def __init__(self, shape: Shape, target: Target) -> None:
+    def __init__(self, shape: Shape, target: Target, answers: Sequence[bool] = ()) -> None:
         self.fx = torch.fx.Graph()
         self.shape = shape
         self.target = target
@@ -68,6 +78,9 @@ class RuleGraph:
         self.guards: dict[Node, float] = {}
         self.constants: list[torch.Tensor] = []
         self.foreign: dict[str, tuple[Any, str | None]] = {}
+        self.tests: dict[Node, bool] = {}
+        self._answers, self._asked = answers, dict[Any, bool]()
+        self.taken: Node | None = None
         self.rings: list[list[str]] = []
         self.own_sums: list[str] = []
         self.clipped: list[tuple[str, Source]] = []
@@ -159,6 +172,35 @@ class RuleGraph:
         self.shape_use = max(self.shape_use, use)
         self.baked |= use == ShapeUse.SHAPE
 
+    def decide(self, test: Node) -> bool | None:
+        """The answer to take for a test of the step, or `None` if it is no such test."""
+        spelt: dict[Node, Any] = {}
+        for node in ancestors([test]):
+            if node.op != "placeholder":
+                spelt[node] = node.target, map_arg(node.args, spelt.__getitem__)
+            elif node is self.step.node or node.meta["number"] is not None:
+                spelt[node] = node
+            else:
+                return None
+        if not spec_of(test).host:
+            return None
+        if spelt[test] not in self._asked:
+            at = len(self.tests)
+            if at == _MOST_TESTS:
+                raise rule_error(f"A rule may make at most {_MOST_TESTS} tests of the step.")
+            self.tests[test] = self._asked[spelt[test]] = (
+                at < len(self._answers) and self._answers[at]
+            )
+        return self._asked[spelt[test]]
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether a value is one number that needs no leaf's data beyond the global sums."""
+        return all(
+            spec_of(n).host
+            or (n.op != "placeholder" and not spec_of(n).shape and not spec_of(n).per_worker)
+            for n in ancestors([node], stop=lambda n: n.target is marks.global_sum)
+        )
+
     def current_line(self) -> Line:
         """The line of the user's code that new nodes stem from."""
         if self.line is not None and not self.in_users_pass:
@@ -207,7 +249,21 @@ class RuleGraph:
         if not isinstance(old, _Use):
             self.writes = {k: new.node if v is old.node else v for k, v in self.writes.items()}
             self.update = new.node if self.update is old.node else self.update
+            self.taken = new.node if self.taken is old.node else self.taken
         return new
+
+    @property
+    def seen_grad(self) -> Value:
+        """The gradient as the rule sees it, which under `privacy=` has its noise."""
+        return next(iter(self.find(marks.noised)), self.grad)
+
+    def replace_grad(self, build: Callable[[Value], Value]) -> None:
+        """Make all that uses its values use `build(g)`. What takes only its shape is left."""
+        old = self.seen_grad
+        shapes = [n for n in old.node.users if n.target is marks.extent or op_name(n) in LIKES]
+        new = self.replace(old, build)
+        for node in shapes:
+            node.replace_input_with(new.node, old.node)
 
     def live(self) -> list[Node]:
         """The nodes that the results need, inputs first.
@@ -215,7 +271,7 @@ class RuleGraph:
         A global sum is a result too: leaves that take another branch may be waiting for it.
         """
         sums = [value.node for value in self.find(marks.global_sum)]
-        return ancestors([*self.writes.values(), self.update, *sums])
+        return ancestors([*self.writes.values(), self.update, *filter(None, [self.taken]), *sums])
 
     def check(self) -> None:
         """Raise unless the graph is a step: no cycle, and results of the right specs."""

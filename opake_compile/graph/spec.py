@@ -17,6 +17,10 @@ def is_window(axis: int, size: int) -> bool:
     return axis >= 2 and size <= 8
 
 
+SKIPPED = "opake_skipped"
+"""The state that counts the steps that `skip_nonfinite` has skipped."""
+
+
 class ShapeUse(enum.IntEnum):
     """How much of its leaf's shape a graph depends on. It holds for leaves that agree that far."""
 
@@ -110,6 +114,7 @@ class Target:
         workers: The number of workers, or `None` if the rule was given none.
         sharded_axes: The leaf's axes that are split over processes.
         noise: The noise that makes the step private, if it has a plan.
+        grad_norm_clip: That option is on. So with `skip_nonfinite`.
     """
 
     param_dtype: torch.dtype = torch.float32
@@ -122,6 +127,8 @@ class Target:
     workers: int | None = None
     sharded_axes: frozenset[int] = frozenset()
     noise: Noise | None = None
+    grad_norm_clip: bool = False
+    skip_nonfinite: bool = False
 
     @property
     def dtype(self) -> torch.dtype:

@@ -33,6 +33,7 @@ class Recorder(Protocol):
     def input(self, role: str, key: Any, kind: Spec, label: str) -> Value: ...
     def size(self, axis: int) -> Value: ...
     def use_shape(self, use: ShapeUse) -> None: ...
+    def decide(self, test: Node) -> bool | None: ...
 
 
 def unwrap(args: Any) -> Any:
@@ -143,7 +144,7 @@ class Value:
         """The number itself. The rule is traced again when it changes."""
         number: float | None = self.node.meta.get("number")
         if number is None:
-            what = "the step, on state or on a number that is on a device"
+            what = "state, on a number that is on a device or, outside an `if`, on the step"
             raise rule_error(
                 f"A rule cannot branch on, or make a Python number of, "
                 f"{'what depends on ' + what if self.spec.host else 'the value of a tensor'}. "
@@ -160,7 +161,8 @@ class Value:
 
     def __bool__(self) -> bool:
         test: Value = self if self.dtype == torch.bool else self != 0
-        return bool(test._guard())
+        answer = self.graph.decide(test.node) if test.node.meta.get("number") is None else None
+        return bool(test._guard()) if answer is None else answer
 
     def __float__(self) -> float:
         return float(self.item())

@@ -102,7 +102,9 @@ def _module(graph: RuleGraph) -> torch.fx.GraphModule:
     return torch.fx.GraphModule({}, fx)
 
 
-def describe_graph(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> Graph:
+def describe_graph(
+    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, branch: int = 0
+) -> Graph:
     """Trace a rule again, and keep the graph after each pass."""
     printer = Printer()
     passes: list[Pass] = []
@@ -121,7 +123,7 @@ def describe_graph(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target)
         purpose, symbols = purposes.get(name, ""), symbols_of(graph, printer.names)
         passes.append(Pass(name, now, added, removed, _module(graph), purpose, symbols))
 
-    graph = build_graph(recipe, hypers, shape, target, observe)
+    graph = build_graph(recipe, hypers, shape, target, observe, branch)
     titles = [equation.name for equation in passes[-1].equations if equation.result]
     results = zip([*graph.writes.values(), graph.update], titles, strict=True)
     stored = {node: title for node, title in results if node.target is marks.store}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from opake_compile.backends.chain import Chain
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import Probe
 from opake_compile.compiler.program import Compiler, Program
-from opake_compile.errors import RuleError, UnfitLeaf
+from opake_compile.errors import InputTypeError, RuleError, UnfitLeaf
 from opake_compile.graph.spec import Target
 from opake_compile.runtime import whole_leaves
 from opake_compile.runtime.hyperparameters import Group, Hyperparameters
@@ -24,36 +25,57 @@ from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.refusals import refuse_what_cannot_run
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.state import StateColumns, initial_state
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.tracing.recipe import Recipe, recipe_of
 
 _MOST_SCHEDULES = 8
+_rule = operator.methodcaller("get", "rule")
 
 
 class Engine:
-    """Steps the leaves of any model with one recipe."""
+    """Steps the leaves of any model with one recipe, and those that its groups have of their own."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.chain = Chain(recipe.options.backend)
         self._compilers: dict[Recipe, Compiler] = {}
         self._keys = Keys(recipe.options.key)
+        self._beside: dict[Recipe, Recipe] = {}
+        self._rules: list[Any] = []
         self._hypers: Hyperparameters | None = None
         self._schedules: list[tuple[Any, Schedule]] = []
         self._lock = threading.RLock()  # a schedule holds buffers that a step writes
 
+    def recipe_for(self, group: Group) -> Recipe:
+        """A group's own rule if it has one, and else the optimizer's."""
+        if group.get("rule") is None or "rule" in self.recipe.addresses:
+            return self.recipe
+        if (own := recipe_of(group["rule"])) is None:
+            raise InputTypeError(
+                "A group's rule must be one that was called, such as muon(lr=0.02); got "
+                f"{group['rule']!r:.60}."
+            )
+        if own not in self._beside:
+            self._beside[own] = own.beside(self.recipe)
+        return self._beside[own]
+
     def resolve(self, groups: Sequence[Group], step: int) -> Hyperparameters:
         """The groups' hyper-parameters at a step."""
-        last = self._hypers
-        if last is not None and len(last) == len(groups):
+        last, rules = self._hypers, list(map(_rule, groups))
+        if last and len(last) == len(groups) and all(map(operator.is_, rules, self._rules)):
             self._hypers = hypers = last.at(groups, step)
         else:
-            self._hypers = hypers = Hyperparameters([self.recipe] * len(groups), groups, step)
+            self._hypers = hypers = Hyperparameters(
+                list(map(self.recipe_for, groups)), groups, step
+            )
+            self._rules = rules
         return hypers
 
     def target(self, dtype: torch.dtype, **details: Any) -> Target:
         """What the rule is compiled for, for parameters of a dtype."""
         options = self.recipe.options
         state_dtype = options.state_dtype or torch.promote_types(dtype, torch.float32)
+        details |= {"grad_norm_clip": options.grad_norm_clip is not None}
+        details |= {"skip_nonfinite": options.skip_nonfinite}
         details |= {"noise": options.privacy.noise.form} if options.privacy else {}
         return Target(
             dtype, state_dtype, options.stochastic_rounding, workers=options.worker_count, **details
@@ -67,7 +89,7 @@ class Engine:
             recipe, target = hypers.recipes[group], self.target(dtype, sharded_axes=axes, **details)
             if recipe not in self._compilers:
                 self._compilers[recipe] = Compiler(recipe)
-            return [self._compilers[recipe].program(hypers[group], shape, target)]
+            return self._compilers[recipe].programs(hypers[group], shape, target)
 
         def programs_for(leaf: Leaf) -> list[Program]:
             axes = leaf.sharding.axes if leaf.sharding else frozenset()
@@ -92,10 +114,14 @@ class Engine:
 
     def check(self, hypers: Hyperparameters, programs: Sequence[Program], groups: range) -> None:
         """Refuse an option of these groups that their rule has nothing to apply to."""
-        honoured = {option for program in programs for option in program.graph.honoured}
+        honoured: dict[Recipe, set[str]] = {}
+        for program in programs:
+            honoured.setdefault(program.recipe, set()).update(program.graph.honoured)
+        for own in honoured.values():  # one key serves every rule
+            own |= {"key"} if len(set(hypers.recipes)) > 1 else set()
         probes = {recipe: Probe(recipe) for recipe in hypers.recipes}
         for group in groups:
-            probes[hypers.recipes[group]].check(hypers[group], honoured if programs else None)
+            probes[hypers.recipes[group]].check(hypers[group], honoured.get(hypers.recipes[group]))
 
     def initial(
         self, leaves: Leaves, params: Sequence[Any], hypers: Hyperparameters, **details: Any
@@ -145,6 +171,8 @@ class Engine:
         """
         with self._lock:
             try:
+                if (clip := self.recipe.options.grad_norm_clip) is not None:
+                    inputs.numbers["grad_norm_clip"] = float(clip)
                 if calls := [stream for stream in schedule.draws if stream not in inputs.keys]:
                     inputs.keys |= self._keys.for_step(calls, inputs.step, schedule.leaves)
                 params = whole_leaves.gather(schedule, inputs) if schedule.whole else []

@@ -76,9 +76,9 @@ class Total:
         self._slices: list[tuple[Operands, Tensor]] = []
 
     @property
-    def value(self) -> float:
-        """The sum, read from its device."""
-        return float(next(iter(self.values.values())))
+    def tensor(self) -> Tensor:
+        """The sum, on some device."""
+        return next(iter(self.values.values()))
 
     def open(self) -> None:
         """Make the memory for the parts and the sum."""
@@ -134,8 +134,12 @@ class Total:
         for column in columns:
             column.tensors = {}
         total = torch.stack([part.to(parts[0].device) for part in parts]).sum(0) if parts else None
+        if total is not None:
+            self.values = {total.device: total}
+        elif not empty:  # no leaf of this step has a part in it
+            self.values = {torch.device("cpu"): torch.zeros((), dtype=torch.float64, device="cpu")}
         for reader in self.readers:
-            value = None if total is None else total.to(reader.bucket.leaf.device)
+            value = None if empty else self.tensor.to(reader.bucket.leaf.device)
             reader.bucket.columns["total", self.name].tensors = [value] * len(reader.bucket.leaves)
 
 

@@ -17,9 +17,9 @@ from opake_compile.graph.host import Number, Source
 from opake_compile.runtime import given, own_operands
 from opake_compile.runtime.bucket import Bucket, picker
 from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
-from opake_compile.runtime.scalars import Scalars
+from opake_compile.runtime.scalars import STEP, Scalars, gather, settings
 from opake_compile.runtime.sharding import local
-from opake_compile.runtime.state import as_held, shaped
+from opake_compile.runtime.state import ModelNumber, as_held, shaped
 
 
 class Operands:
@@ -42,6 +42,7 @@ class Operands:
         self._packings: dict[Source, own_operands.Packing] = {}
         self._guard: Callable[..., bool] | None = None
         self.active: list[int] = []
+        self._chosen: list[int] = []
         self.pointers: list[int] = []
 
     def addresses(self, source: Source) -> np.ndarray:
@@ -83,15 +84,34 @@ class Operands:
         if not everyone:
             grads = self._from_model(inputs.tensors[GRAD])
             active = [at for at, grad in enumerate(grads) if grad is not None]
-        if active is not self.active and active != self.active:
+        if active and self.bucket.program.answers:
+            active = self._in_this_branch(inputs, active)
+        if not active or active is self._chosen or active == self._chosen:
+            self.active = self._chosen if active else []
+        else:
             self.is_whole = len(active) == len(self._everyone)
-            self.active = active = self._everyone if self.is_whole else active
+            self.active = self._chosen = active = self._everyone if self.is_whole else active
             self._own, self._rows = picker(active), slice(None) if self.is_whole else active
             self.indices = self._own(self.bucket.indices)
             self._pick, self.elements = picker(self.indices), sum(self._own(self.bucket.elements))
             self._flags[:] = 0
             self._flags[self._rows] = 1
             self._guard, self.pointers = None, []
+
+    def _in_this_branch(self, inputs: Inputs, places: list[int]) -> list[int]:
+        program, own = self.bucket.program, picker(places)
+        numbers = settings(self.bucket, program.tests.sources, inputs.hypers.readable, own)
+        numbers[STEP] = gather(own(self._from_model(inputs.state.columns["step"]))) + 1
+        if torch.is_tensor(numbers[STEP]):
+            raise ConfigurationError(
+                f"{program.recipe.name} tests the step, and the step counts are on a device, where "
+                "skip_nonfinite keeps them. Reading them would stall it. Use torch.where for the "
+                "test, or leave skip_nonfinite off."
+            )
+        fits = np.ones(len(places), bool)
+        for found, answer in zip(program.tests(numbers), program.answers, strict=True):
+            fits &= found == answer
+        return list(itertools.compress(places, fits.tolist()))
 
     def load(self, inputs: Inputs) -> bool:
         """Take the step's tensors, and give whether any lies elsewhere than at the last step."""
@@ -169,10 +189,10 @@ class Operands:
                 column.tensors = {at: column.tensors[at] for at in self.active}
                 self.addresses(source)[self._rows] = [t.data_ptr() for t in column.tensors.values()]
 
-    def commit(self, inputs: Inputs, updates: list[Any]) -> None:
+    def commit(self, inputs: Inputs, updates: list[Any], advanced: set[ModelNumber]) -> None:
         """After the stage that writes, hand its results to the state and the caller."""
         bucket, state = self.bucket, inputs.state
-        self.scalars.commit(inputs, self.indices)
+        self.scalars.commit(inputs, self.indices, advanced)
         if bucket.mode == Mode.IN_PLACE and not bucket.leaf.dense:
             with torch.no_grad():
                 for at, param in zip(self.active, self._pick(inputs.tensors[PARAM]), strict=True):

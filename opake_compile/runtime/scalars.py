@@ -15,10 +15,11 @@ from opake_compile.graph.host import Number, Numbers, Source, as_tensor
 from opake_compile.runtime.bucket import Bucket, Pick
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
+from opake_compile.runtime.state import ModelNumber
 
 _PLAIN = {float, int}
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
-_STEP: Source = ("step", None)
+STEP: Source = ("step", None)
 _SIGMA: Source = ("sigma", None)
 
 
@@ -67,9 +68,14 @@ def settings(
 
 
 class Scalars:
-    """A bucket's two tables of numbers, with a row for each leaf."""
+    """A bucket's two tables of numbers, with a row for each leaf.
+
+    Attributes:
+        model: The state that its rule keeps for the whole model.
+    """
 
     def __init__(self, bucket: Bucket) -> None:
+        self.model: dict[str, ModelNumber] = {}
         self._bucket, self._program, count = bucket, bucket.program, len(bucket.leaves)
         self._places = {}
         for source in (SCALARS, INTEGERS):
@@ -81,7 +87,8 @@ class Scalars:
         self._for: tuple[Hyperparameters | None, Any] = None, None
         self._settings: dict[Source, Numbers] = {}
         self._numbers: list[Any] = []
-        self._steps: Numbers = 0
+        self._late: list[Any] = []
+        self._steps: Any = 0
         self._on_device = False
 
     def open(self) -> None:
@@ -100,18 +107,21 @@ class Scalars:
         self, inputs: Inputs, shared: dict[Source, Number], rows: Any, own: Pick, pick: Pick
     ) -> None:
         """Fill some rows. `own` picks their leaves from the bucket's, `pick` from the model's."""
-        program, columns = self._program, inputs.state.columns
+        program, columns, model = self._program, inputs.state.columns, self.model
         if self._for[0] is not inputs.hypers or self._for[1] is not rows:
             sources = program.numbers.sources
             self._settings = settings(self._bucket, sources, inputs.hypers.numbers, own)
             self._for = inputs.hypers, rows
         given = self._settings | shared
-        given[_STEP] = self._steps = gather(pick(columns["step"])) + 1
+        given[STEP] = self._steps = gather(pick(columns["step"])) + 1
         if self._uses_sigma:
             sigma = inputs.sigma
             given[_SIGMA] = gather(pick(sigma)) if isinstance(sigma, list) else sigma
         for name, source in program.host_sources:
-            given[source] = gather(pick(columns[name]))
+            is_shared = program.slots[name].shared
+            given[source] = gather(
+                [model[name].read(inputs.state)] if is_shared else pick(columns[name])
+            )
         self._numbers = numbers = program.numbers(given)
 
         kinds, floats = set(map(type, numbers)), len(program.scalars)
@@ -151,11 +161,48 @@ class Scalars:
                     value = value.detach().to(device, column.tensors.dtype)
                     column.tensors[:, at].index_copy_(0, rows, value.expand(len(active)))
 
-    def commit(self, inputs: Inputs, indices: Sequence[int]) -> None:
-        """Put the step counts, and the state that is on the host, into the state."""
-        program, count = self._program, len(indices)
-        inputs.state.put("step", indices, spread(self._steps, count, int))
+    def finish(self, totals: Mapping[str, Tensor]) -> None:
+        """Compute the numbers that had to wait for the global sums, in float64."""
+        program, bucket = self._program, self._bucket
+        assert program.late is not None
+        device, floats = bucket.leaf.device, len(program.scalars)
+        scalars = _OnDevice(self._numbers, torch.float64, device)
+        integers = _OnDevice(self._numbers[floats:], torch.int64, device)
+        sums = [totals[str(node.kwargs["name"])].to(device) for node in program.late.inputs]
+        with torch.set_grad_enabled(bucket.mode == Mode.DIFFERENTIABLE):
+            late = [value.double() for value in program.late.module(scalars, integers, *sums)]
+        is_readable = device.type == "cpu" and not in_transform(late)
+        self._late = [v.numpy()[()] if is_readable and not v.requires_grad else v for v in late]
+
+    def commit(self, inputs: Inputs, indices: Sequence[int], advanced: set[ModelNumber]) -> None:
+        """Put the step counts, and the state that is on the host, into the state.
+
+        Args:
+            advanced: The model's numbers that another bucket has written in this step.
+        """
+        program, count, steps = self._program, len(indices), self._steps
         written = self._numbers[len(program.scalars) + len(program.integers) :]
-        for name, value in zip(program.host_writes, written, strict=True):
-            inputs.state.put(name, indices, spread(value, count))
-        self._numbers = []
+        if program.late is not None:
+            written += self._late
+        if program.graph.taken is not None:
+            taken = written.pop()
+            steps = as_tensor(steps, taken.dtype, taken.device) if torch.is_tensor(taken) else steps
+            steps = steps - 1 + taken
+        inputs.state.put("step", indices, spread(steps, count, int))
+        for name, value in zip(program.host_writes + program.late_writes, written, strict=True):
+            if name not in self.model:
+                inputs.state.put(name, indices, spread(value, count))
+            elif self.model[name] not in advanced:
+                advanced.add(self.model[name])
+                self.model[name].write(inputs.state, spread(value, count)[0])
+        self._numbers, self._late = [], []
+
+
+class _OnDevice:
+    """Some numbers as tensors, each made only if it is asked for."""
+
+    def __init__(self, numbers: list[Any], dtype: torch.dtype, device: torch.device) -> None:
+        self._numbers, self._dtype, self._device = numbers, dtype, device
+
+    def __getitem__(self, at: int) -> Tensor:
+        return as_tensor(self._numbers[at], self._dtype, self._device)

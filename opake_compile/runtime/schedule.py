@@ -12,7 +12,7 @@ from opake_compile.backends import per_leaf
 from opake_compile.backends.chain import Chain
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.program import Program
-from opake_compile.errors import ConfigurationError
+from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph.host import Number, Source
 from opake_compile.runtime import overlap
 from opake_compile.runtime.hyperparameters import Hyperparameters
@@ -21,6 +21,7 @@ from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.operands import Operands
 from opake_compile.runtime.planning import RunStage, StreamDtypes, make_buckets, order_reads
 from opake_compile.runtime.scalars import settings
+from opake_compile.runtime.state import ModelNumber
 from opake_compile.tracing.recipe import Options
 
 
@@ -57,6 +58,8 @@ class Schedule:
         }
         self.arguments = list(dict.fromkeys(bucket.arguments for bucket in self.buckets))
         self._operands = [Operands(bucket) for bucket in self.buckets]
+        self._share_model_state()
+        self._has_branches = any(program.answers for program in self.programs)
         self.reads, self.totals = order_reads(self._operands, mode, options)
         self.writes = [RunStage(b, len(b.bucket.tables) - 1) for b in self._operands]
         self.stages = [entry for entry in (*self.reads, *self.writes) if type(entry) is RunStage]
@@ -68,6 +71,31 @@ class Schedule:
         self._overlaps: overlap.Overlaps | None = None
         self._moved = False
         self._agreed: Hyperparameters | None = None
+
+    def _share_model_state(self) -> None:
+        """Groups with the same rule share it, whatever their arguments."""
+        holders: dict[tuple[Any, str], list[Operands]] = {}
+        for operands in self._operands:
+            program = operands.bucket.program
+            for name, slot in program.slots.items():
+                if slot.shared:
+                    owner = None if slot.optional else program.recipe.function
+                    holders.setdefault((owner, name), []).append(operands)
+        for (_, name), members in holders.items():
+            number = ModelNumber(name, sorted({at for b in members for at in b.bucket.indices}))
+            for operands in members:
+                operands.scalars.model[name] = number
+
+    def _check_branches(self, inputs: Inputs) -> None:
+        """A branch that no early step takes was passed over if it could not be traced."""
+        taken = {index for operands in self._active for index in operands.indices}
+        for index, grad in enumerate(inputs.tensors[GRAD]):
+            if grad is not None and index not in taken and index not in self._empty:
+                raise RuleError(
+                    f"At step {inputs.state.columns['step'][index] + 1} of "
+                    f"{self.leaves.names[index]!r}, the rule's tests of the step lead to code that "
+                    "raises an error. To see it, make those tests come out so at the first step."
+                )
 
     def holds(self, hypers: Hyperparameters) -> bool:
         """Whether every leaf's rule would take the same branches with these numbers."""
@@ -126,6 +154,8 @@ class Schedule:
         for operands in self._operands:
             operands.select(inputs, everyone)
         self._active = active = [operands for operands in self._operands if operands.active]
+        if self._has_branches:
+            self._check_branches(inputs)
         for operands in active:
             self._moved |= operands.load(inputs)
         if self._moved and self._overlaps and active and self._overlaps.separate(active, inputs):
@@ -151,6 +181,9 @@ class Schedule:
             total.follow(empty=True) if self.mode == Mode.DIFFERENTIABLE else total.clear()
         for entry in self.reads:
             entry()
+        for operands in active:
+            if operands.bucket.program.late is not None:
+                operands.scalars.finish({name: total.tensor for name, total in self.totals.items()})
 
     def write(self, inputs: Inputs) -> list[Any]:
         """Finish the step, and give each leaf's update unless it is in place."""
@@ -158,8 +191,9 @@ class Schedule:
         updates: list[Any] = [None] * len(grads)
         for entry in self.writes:
             entry()
+        advanced: set[ModelNumber] = set()
         for operands in self._active:
-            operands.commit(inputs, updates)
+            operands.commit(inputs, updates, advanced)
         for index in self._empty:
             if (grad := grads[index]) is not None and (leaf := self.leaves.items[index]):
                 inputs.state.put("step", [index], [inputs.state.columns["step"][index] + 1])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opake_compile import _torch
@@ -45,6 +47,27 @@ class StateColumns:
             for index, value in zip(indices, values, strict=True):
                 column[index] = value
         self.changed.add(name)
+
+
+class ModelNumber:
+    """A piece of `state.model`. Each leaf of its rule has a copy, so checkpoints need no more."""
+
+    def __init__(self, name: str, indices: list[int]) -> None:
+        self._name, self._indices = name, indices
+
+    def read(self, state: StateColumns) -> Any:
+        """Its value. A leaf that has not started may have lost its copy, or have the first one."""
+        column, steps = state.columns[self._name], state.columns["step"]
+        held = (at for at in self._indices if column[at] is not None)
+        first = next(held)
+        started = (
+            at for at in itertools.chain([first], held) if torch.is_tensor(steps[at]) or steps[at]
+        )
+        return column[next(started, first)]
+
+    def write(self, state: StateColumns, value: Any) -> None:
+        """Set it, also for the leaves that have no gradient."""
+        state.put(self._name, self._indices, [value] * len(self._indices))
 
 
 def shaped(leaf: Leaf, spec: Spec, workers: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:

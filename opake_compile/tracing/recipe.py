@@ -7,7 +7,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,9 +48,12 @@ class Options:
     key: int | None = None
     passes: tuple[Callable[..., None], ...] = ()
     privacy: Plan | None = None
+    grad_norm_clip: float | None = None
+    skip_nonfinite: bool = False
 
     def __post_init__(self) -> None:
-        group, workers = self.process_group, self.workers
+        group, workers, clip = self.process_group, self.workers, self.grad_norm_clip
+        is_real = isinstance(clip, numbers.Real) and not isinstance(clip, bool)
         for name, valid, wanted in (
             ("state_dtype", self.state_dtype in _STATE_DTYPES, "float64, float32 or bfloat16"),
             ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
@@ -64,6 +67,8 @@ class Options:
                 isinstance(self.passes, (list, tuple)) and all(map(callable, self.passes)),
                 "a list of functions",
             ),
+            ("grad_norm_clip", clip is None or (is_real and clip > 0), "a number above 0, or None"),
+            ("skip_nonfinite", isinstance(self.skip_nonfinite, bool), "True or False"),
             ("privacy", isinstance(self.privacy, Plan | None), "what oc.privacy.plan gives"),
             ("workers", not self.privacy or workers is None, "left out with privacy="),
             ("process_group", not self.privacy or group is None, "left out with privacy="),
@@ -113,6 +118,12 @@ def recipe_of(value: Any) -> Recipe | None:
     """The recipe of one of our optimizers."""
     recipe = getattr(value, "recipe", None)
     return recipe if isinstance(recipe, Recipe) else None
+
+
+def name_of_all(recipes: Iterable[Recipe]) -> str:
+    """The name that a checkpoint of one or several rules carries."""
+    names = sorted({recipe.name for recipe in recipes})
+    return names[0] if len(names) == 1 else f"by_label({', '.join(names)})"
 
 
 def is_transformation(value: Any) -> bool:
@@ -167,6 +178,17 @@ class Recipe:
             for key, address in base.addresses.items():
                 result[f"{argument}_{key}" if key in result else key] = (argument, *address)
         return result
+
+    def beside(self, main: Recipe) -> Recipe:
+        """This rule as that of one group, under the options of the optimizer's own rule."""
+        for name, value in vars(self.options).items():
+            if name != "passes" and value not in (OPTION_DEFAULTS[name], vars(main.options)[name]):
+                raise ConfigurationError(
+                    f"{name} holds for a whole optimizer, not for a group. Give it to {main.name}, "
+                    f"and not to the group's {self.name}."
+                )
+        passes = tuple(dict.fromkeys((*self.options.passes, *main.options.passes)))
+        return replace(self, options=replace(main.options, passes=passes))
 
     def _owner(self, address: tuple[str, ...]) -> Recipe:
         return functools.reduce(lambda recipe, name: recipe.bases[name], address[:-1], self)

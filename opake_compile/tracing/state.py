@@ -11,9 +11,10 @@ from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
-from opake_compile.graph.spec import NUMBER, Spec
+from opake_compile.graph.spec import NUMBER, Spec, Target
 from opake_compile.graph.value import Value
 from opake_compile.tracing.context import Tracer, as_tensor, require
+from opake_compile.tracing.model_state import ModelState
 from opake_compile.tracing.recipe import MARK_OPTIONS, Recipe, is_transformation, recipe_of
 
 _NO_START = float(0)
@@ -32,6 +33,11 @@ class RuleState:
     def step(self) -> Tensor:
         """This parameter's step, counted from 1."""
         return as_tensor(self._graph.step)
+
+    @property
+    def model(self) -> ModelState:
+        """Numbers that the whole model shares: `read(name, init)` and `write(name, value)`."""
+        return ModelState(self._tracer, self._prefix)
 
     def read(self, name: str, init: Any = _NO_START) -> Tensor:
         """Last step's value, or `init` at the first step.
@@ -151,7 +157,7 @@ class RuleState:
         if not isinstance(name, str) or not name:
             raise rule_error(f"A state's name must be a string; got {name!r}.")
         graph, name = self._graph, self._prefix + name
-        if name in graph.slots:
+        if name in graph.slots and not graph.slots[name].shared:
             return graph.input("state", name, graph.slots[name].spec, name)
         init = as_operand(graph, init)
         if not isinstance(init, (Value, int, float)):
@@ -161,14 +167,16 @@ class RuleState:
             )
         if isinstance(init, Value) and not init.spec.host and (guess.host or init.spec.shape):
             guess = replace(init.spec, per_worker=False)
-        return graph.declare(name, self._tracer.specs.get(name, self._slot_spec(guess)), init)
+        return graph.declare(
+            name, self._tracer.specs.get(name, stored_spec(guess, graph.target)), init
+        )
 
-    def _slot_spec(self, value: Spec) -> Spec:
-        """The spec of a state that holds such values."""
-        if value.host:
-            return NUMBER
-        floating = value.dtype.is_floating_point
-        return replace(value, dtype=self._graph.target.dtype) if floating else value
+
+def stored_spec(value: Spec, target: Target) -> Spec:
+    """The spec of a state that holds such values."""
+    if value.host:
+        return NUMBER
+    return replace(value, dtype=target.dtype) if value.dtype.is_floating_point else value
 
 
 def run_rule(

@@ -12,12 +12,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import ops
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.host import HostFunction, Source
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import Line, is_users, rule_error
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
@@ -25,12 +27,14 @@ from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
 from opake_compile.tracing.context import ACTIVE, Tracer
 from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers, Recipe, is_integer
-from opake_compile.tracing.state import RuleState, run_rule
+from opake_compile.tracing.state import run_rule, stored_spec
 
 _MATH_NAMES = "sqrt exp expm1 log log1p log2 log10 sin cos tan tanh pow"
 _MATH = {name: name for name in _MATH_NAMES.split()} | {"atan": "arctan", "fabs": "abs"}
 _MATH_LOCK = threading.RLock()
 _MOST_ROUNDS = 8
+_MOST_BRANCHES = 32
+_STEPS_TRIED = 4096
 _NO_START = (
     "The state {0!r} is used before it is written and has no start value, so it was taken as zeros "
     "like p. If it has another shape, give one: state.read({0!r}, init=torch.eye(len(p))), say."
@@ -131,33 +135,69 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
     graph.update = update.node
 
 
-def _trace_until_stable(
-    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, full: bool
-) -> RuleGraph:
-    """Trace until each state is read in the spec in which it is written."""
-    specs: dict[str, Spec] = {}
-    for _ in range(_MOST_ROUNDS):
-        graph = RuleGraph(shape, target)
+def _is_reached(graph: RuleGraph, hypers: Hypers) -> bool:
+    """Whether any of the first few thousand steps gives the answers of a graph's trace."""
+    inputs: dict[Source, Any] = {("step", None): np.arange(1.0, _STEPS_TRIED), **hypers.readable}
+    inputs |= {("size", axis): size for axis, size in enumerate(graph.shape)}
+    found = zip(HostFunction(list(graph.tests))(inputs), graph.tests.values(), strict=True)
+    return bool(np.any(functools.reduce(np.logical_and, [a == b for a, b in found], True)))
+
+
+def _trace_branches(
+    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, specs: dict[str, Spec], full: bool
+) -> list[RuleGraph]:
+    """A graph for each way in which the rule's tests of the step can turn out."""
+    graphs, waiting = [], [list[bool]()]
+    while waiting:
+        graph = RuleGraph(shape, target, answers := waiting.pop())
         tracer = Tracer(graph, specs, graph.leaf_spec if full else NUMBER)
         try:
             _run_once(recipe, hypers, tracer)
-        except RuleError as error:
-            if error.__cause__ is not None and (names := tracer.unstarted - graph.writes.keys()):
-                error.args = (f"{error}\n{_NO_START.format(min(names))}",)
-            raise
-        state = RuleState(tracer, "", {})
-        specs = {name: state._slot_spec(spec_of(node)) for name, node in graph.writes.items()}
-        for name, kind in specs.items():  # once per worker, always per worker
-            specs[name] = replace(
-                kind, per_worker=kind.per_worker | graph.slots[name].spec.per_worker
+            graphs.append(graph)
+        except (RuleError, ConfigurationError) as error:
+            # No step may give these answers together, as for `step == 1` and `step > 5`.
+            if _is_reached(graph, hypers):
+                if error.__cause__ is not None and (
+                    names := tracer.unstarted - graph.writes.keys()
+                ):
+                    error.args = (f"{error}\n{_NO_START.format(min(names))}",)
+                raise
+        given = list(graph.tests.values())
+        waiting += [[*given[:at], True] for at in range(len(answers), len(given))]
+        if len(graphs) > _MOST_BRANCHES:
+            raise rule_error(
+                f"The rule's tests of the step make more than {_MOST_BRANCHES} branches. Use "
+                "torch.where for the cheap ones.",
+                graph.line,
             )
-        unsettled = [name for name, kind in specs.items() if kind != graph.slots[name].spec]
+    return graphs
+
+
+def _trace_until_stable(
+    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, full: bool
+) -> list[RuleGraph]:
+    """Trace until each state is read, in every branch, as what is written to it."""
+    specs: dict[str, Spec] = {}
+    for _ in range(_MOST_ROUNDS):
+        graphs, specs = _trace_branches(recipe, hypers, shape, target, specs, full), {}
+        slots = [(name, slot) for graph in graphs for name, slot in graph.slots.items()]
+        for graph in graphs:
+            for name, node in graph.writes.items():
+                slot, found = graph.slots[name], stored_spec(spec_of(node), target)
+                if not slot.shared and len(found.shape) - found.host >= _rank(specs.get(name)):
+                    # Once per worker, always per worker.
+                    specs[name] = replace(found, per_worker=found.per_worker | slot.spec.per_worker)
+        unsettled = [
+            (name, slot) for name, slot in slots if specs.get(name, slot.spec) != slot.spec
+        ]
         if not unsettled:
-            return graph
-    raise rule_error(
-        f"The state {unsettled[0]!r} changes its shape at every step.",
-        graph.slots[unsettled[0]].line,
-    )
+            return graphs
+    name, slot = unsettled[0]
+    raise rule_error(f"The state {name!r} changes its shape at every step.", slot.line)
+
+
+def _rank(spec: Spec | None) -> int:
+    return -1 if spec is None else len(spec.shape) - spec.host
 
 
 def _check_inits(graph: RuleGraph) -> None:
@@ -174,20 +214,21 @@ def _check_inits(graph: RuleGraph) -> None:
                 )
 
 
-def trace(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> RuleGraph:
-    """The graph of a rule for a leaf of this shape."""
+def trace(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[RuleGraph]:
+    """The graphs of a rule for a leaf of this shape: one, unless the rule tests the step."""
     try:
-        graph = _trace_until_stable(recipe, hypers, shape, target, full=False)
+        graphs = _trace_until_stable(recipe, hypers, shape, target, full=False)
     except RuleError:  # perhaps it treats state as a tensor before it has written one
-        graph = _trace_until_stable(recipe, hypers, shape, target, full=True)
-    _check_inits(graph)
-    graph.check()
-    if not spec_of(graph.update).full:  # the shapes agree by chance, as for a transposed square
-        graph.use_shape(ShapeUse.SHAPE)
-        graph.update.meta["opaque"] = True
-    if spec_of(graph.update).per_worker:
-        raise ConfigurationError(
-            f"{recipe.name} cannot take workers or process_group: its update differs between "
-            "workers. A rule for several workers passes what they send through oc.worker_mean."
-        )
-    return graph
+        graphs = _trace_until_stable(recipe, hypers, shape, target, full=True)
+    for graph in graphs:
+        _check_inits(graph)
+        graph.check()
+        if not spec_of(graph.update).full:  # the shapes agree by chance, as for a transposed square
+            graph.use_shape(ShapeUse.SHAPE)
+            graph.update.meta["opaque"] = True
+        if spec_of(graph.update).per_worker:
+            raise ConfigurationError(
+                f"{recipe.name} cannot take workers or process_group: its update differs between "
+                "workers. A rule for several workers passes what they send through oc.worker_mean."
+            )
+    return graphs

@@ -1,0 +1,33 @@
+"""Clip the gradient by its L2 norm over the whole model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opake_compile.graph import marks
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.spec import NUMBER
+from opake_compile.graph.value import Value
+from opake_compile.passes.guards import refuse_unseen_gradients
+
+
+def grad_norm_clip(graph: RuleGraph) -> None:
+    """Scale the gradient as `clip_grad_norm_` does.
+
+    Before:  mu′ = β·mu + (1 − β)·g
+    After:   factor = min(c / (sqrt(global_sum(g²)) + 1e-6), 1);  mu′ = β·mu + (1 − β)·factor·g
+
+    The factor counts as free of noise, so the correction scales σ by it.
+    """
+    if not graph.target.grad_norm_clip:
+        return
+    refuse_unseen_gradients(graph, "grad_norm_clip")
+
+    def clipped(g: Value) -> Any:
+        norm = graph.total(g * g, "the gradient's squares").sqrt()
+        bound = graph.input("given", "grad_norm_clip", NUMBER, "grad_norm_clip")
+        factor = (bound / (norm + 1e-6)).clamp_max(1.0)
+        norm.node.meta["label"], factor.node.meta["label"] = "grad_norm", "grad_factor"
+        return g * graph.mark(marks.noise_free, factor)
+
+    graph.replace_grad(clipped)
