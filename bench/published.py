@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import opake_compile as oc
 from bench.contenders import FUSED
 from bench.harness import Job, Params
+from bench.plain_soap import PlainSoap
 
 
 def _matrices(job: Job, blocks: int) -> Params:
@@ -30,6 +34,30 @@ def run_muon(job: Job) -> None:
             "muon": oc.compile(oc.optimizers.muon(), ours).step,
         }
     )
+
+
+def run_prodigy(job: Job) -> None:
+    """`prodigy` beside `prodigyopt`. The gradients never change, so `d` is kept from growing."""
+    import prodigyopt
+
+    ours, theirs = job.parameters(), job.parameters()
+    job.race(
+        {
+            "prodigy": oc.compile(oc.optimizers.prodigy(growth_rate=1.0), ours).step,
+            "prodigyopt": prodigyopt.Prodigy(theirs.values(), growth_rate=1.0).step,
+        }
+    )
+
+
+def run_soap(job: Job) -> None:
+    """Ten steps of `soap`, which hold one refresh, beside a plain loop, on one block."""
+
+    def period(optimizer: torch.optim.Optimizer) -> Callable[[], Any]:
+        optimizer.step()  # finds the bases, once in a whole run
+        return lambda: [optimizer.step() for _ in range(10)]
+
+    ours = oc.compile(oc.optimizers.soap(), _matrices(job, 1))
+    job.race({"plain loop": period(PlainSoap(_matrices(job, 1).values())), "soap": period(ours)})
 
 
 def run_weight_ema(job: Job) -> None:

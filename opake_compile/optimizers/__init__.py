@@ -11,10 +11,12 @@ from opake_compile.optimizers._clip21_budget import clip21_epsilon, clip21_noise
 from opake_compile.optimizers._clip21_sgd2m import clip21_sgd2m
 from opake_compile.optimizers._lion import lion
 from opake_compile.optimizers._muon import muon
+from opake_compile.optimizers._prodigy import prodigy
 from opake_compile.optimizers._radam import radam
 from opake_compile.optimizers._rmsprop import rmsprop
 from opake_compile.optimizers._schedule_free import schedule_free
 from opake_compile.optimizers._sgd import sgd
+from opake_compile.optimizers._soap import soap
 from opake_compile.optimizers._weight_ema import weight_ema
 
 __all__ = [
@@ -30,9 +32,11 @@ __all__ = [
     "clip21_sgd2m",
     "lion",
     "muon",
+    "prodigy",
     "radam",
     "rmsprop",
     "schedule_free",
     "sgd",
+    "soap",
     "weight_ema",
 ]
