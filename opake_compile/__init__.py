@@ -6,6 +6,7 @@ from opake_compile.fronts.classes import optimizer_class
 from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.gradients import NoisedPytree, SecondMomentNoiseOutput
 from opake_compile.fronts.in_place import CompiledOptimizer, compile
+from opake_compile.fronts.labels import by_label
 from opake_compile.fronts.opacus import attach_opacus
 from opake_compile.fronts.private import ClippedPytree
 from opake_compile.fronts.rule import rule
@@ -43,6 +44,7 @@ __all__ = [
     "SecondMomentNoiseOutput",
     "Transformation",
     "attach_opacus",
+    "by_label",
     "compile",
     "direction",
     "explain",

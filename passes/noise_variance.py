@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch.fx import Node
 
@@ -13,6 +13,7 @@ from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.spec import NUMBER
 from opake_compile.graph.value import Value
+from opake_compile.graph.walk import ancestors
 from opake_compile.passes.linear import NotLinear, coefficients, is_gradient
 
 
@@ -68,10 +69,23 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
             variance = variance.mean(moment.detail("axis"))
     kind = NUMBER if is_one_number else graph.slots[name].spec
     old = graph.declare(f"{name}_phi", kind, 0.0, variance_of=name, optional=True)
+    floors = [moment.node.kwargs[key] for key in ("variance_floor", "relative_floor", "hat")]
+    graph.slots[f"{name}_phi"].floors = tuple(
+        None if (at == 0 and not is_one_number) or not _is_a_setting(part) else part
+        for at, part in enumerate(floors)
+    )
     new = old + variance if decay is None else decay * old + (1 - decay) * variance
     new.node.meta["label"] = f"{name}_phi′"
     graph.writes[f"{name}_phi"] = new.node
     return old, new
+
+
+def _is_a_setting(part: Any) -> TypeGuard[Node | float]:
+    """Whether a number follows from the hyper-parameters and the step alone."""
+    inputs = (
+        [n for n in ancestors([part]) if n.op == "placeholder"] if isinstance(part, Node) else []
+    )
+    return all(node.meta["source"][0] in ("hyper", "step") for node in inputs)
 
 
 def _variance(graph: RuleGraph, source: Node, a: Any) -> Any:

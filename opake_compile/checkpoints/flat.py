@@ -13,6 +13,7 @@ A leaf's name comes last and is never split. Every other part is percent-encoded
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -37,6 +38,7 @@ class Entry(NamedTuple):
     leaf: str
     value: Any
     role: str = "value"
+    prefix: str = ""
 
 
 def _part(key: Any) -> str:
@@ -68,9 +70,9 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
     paired = visit(Entry(f"{prefix}paired", "", node.paired))
     tree, columns = tree_of(node), {}
     for name, column in columns_of(node).columns.items():
-        head, role = ("steps/", "count") if name == "step" else (f"state/{_part(name)}/", "value")
+        head, role = ("steps/", "count") if name == "step" else (f"state/{_part(name)}/", "state")
         columns[name] = [
-            None if value is None else visit(Entry(prefix + head, leaf_name, value, role))
+            None if value is None else visit(Entry(prefix + head, leaf_name, value, role, prefix))
             for leaf_name, value in zip(tree.names, column, strict=True)
         ]
     inner = {k: _map(visit, v, f"{prefix}inner/{_part(k)}/") for k, v in node.inner.items()}
@@ -95,7 +97,7 @@ def save(state: Any) -> dict[str, Any]:
     """The flat layout of a state."""
     return {
         path: value.privacy.ledger.save(value.step) if role == "privacy" else values.copy_of(value)
-        for path, (_, _, value, role) in _entries(state).items()
+        for path, (_, _, value, role, _) in _entries(state).items()
     }
 
 
@@ -118,6 +120,7 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
                 "take the state that the two share."
             )
     found = _match(entries, saved, rename, strict)
+    _check_started(entries, found)
 
     def visit(entry: Entry) -> Any:
         path = entry.head + entry.leaf
@@ -146,6 +149,24 @@ def _runs(entries: dict[str, Entry], saved: Mapping[str, Any]) -> dict[str, Run]
             if run and found:
                 runs[at] = Run(run.ledger.fork(found), run.leaves)
     return runs
+
+
+def _check_started(entries: dict[str, Entry], found: Mapping[str, Any]) -> None:
+    """Warn of a leaf that has started and lacks a part of its state. Refuse a damaged `φ`."""
+    lacking = []
+    for path, entry in entries.items():
+        if entry.role in ("state", "count") and entry.leaf:
+            if entry.head.endswith("_phi/"):  # the format's own name for a noise variance
+                values.check_variance(repr(path), found.get(path))
+            count = found.get(f"{entry.prefix}steps/{entry.leaf}", found.get(f"{entry.prefix}step"))
+            if path not in found and isinstance(count, (int, float)) and count > 0:
+                lacking.append(path)
+    if lacking:
+        warnings.warn(
+            f"The checkpoint lacks {listing(lacking)}, although that leaf had started. It keeps the "
+            "template's value there, so that state starts afresh.",
+            stacklevel=4,
+        )
 
 
 def _match(

@@ -16,6 +16,7 @@ import optree
 from torch import Tensor
 
 from opake_compile.checkpoints import flat, private, torch_optim, values
+from opake_compile.compiler.program import Program
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.fronts import foreign
 from opake_compile.fronts.groups import (
@@ -31,17 +32,25 @@ from opake_compile.fronts.parameters import trained
 from opake_compile.fronts.private import Run
 from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree, listing
+from opake_compile.graph.spec import SKIPPED
 from opake_compile.privacy.ledger import Entries
 from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import MARK_OPTIONS, OPTION_DEFAULTS, primitive
+from opake_compile.tracing.recipe import (
+    MARK_OPTIONS,
+    OPTION_DEFAULTS,
+    is_transformation,
+    name_of_all,
+    primitive,
+)
 
 NAMES, INNER = "opake_names", "opake_inner"
 
 
 def copied(state: Mapping[str, Any]) -> dict[str, Any]:
     """A parameter's state, in memory of its own."""
-    return {name: values.copy_of(value) for name, value in state.items()}
+    return {name: values.copy_of(primitive(v)) for name, v in state.items() if v is not None}
 
 
 def _fresh(
@@ -74,7 +83,15 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
     """
     model = optimizer._model()
     waiting = {p for p in model.params if p.requires_grad and not optimizer._has_started(p)}
-    fresh = _fresh(optimizer, waiting, optimizer._hypers())
+    lacking = {
+        model.params[at]  # an option was turned on since its last gradient
+        for at, _, program in optimizer._programs(optimizer._has_started)
+        if any(
+            slot.optional and optimizer.state[model.params[at]].get(name) is None
+            for name, slot in program.slots.items()
+        )
+    }
+    fresh = _fresh(optimizer, waiting | lacking, optimizer._hypers())
     states = {at: fresh[at] | copied(saved["state"].get(at, {})) for at in range(len(fresh))}
     for at, _, program in optimizer._programs(lambda p: p in waiting or optimizer._has_started(p)):
         if any(slot.published for slot in program.slots.values()):
@@ -83,7 +100,7 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
         {
             key: optree.tree_map(values.copy_of, primitive(v))
             for key, v in group.items()
-            if not callable(v) and key not in OPTION_DEFAULTS
+            if not callable(v) and key not in OPTION_DEFAULTS and not is_transformation(v)
         }
         | {NAMES: [model.names[at] for at in group["params"]]}
         for group in saved["param_groups"]
@@ -103,10 +120,11 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     waiting = {p for p in model.params if not optimizer._has_started(p)}
     waiting = {p for p in waiting if everything or p.requires_grad}
     fresh = _fresh(optimizer, waiting, optimizer._hypers())
-    rules_names = torch_optim.inverse(optimizer._opt.recipe.state_names)
+    recipes = optimizer._recipes()
+    held = [{k: v for k, v in optimizer.state[p].items() if v is not None} for p in model.params]
     states = {
-        n: torch_optim.renamed(f | optimizer.state[p], rules_names)
-        for n, p, f in zip(model.names, model.params, fresh, strict=True)
+        name: torch_optim.renamed(start | own, torch_optim.inverse(recipes[group].state_names))
+        for name, own, start, group in zip(model.names, held, fresh, model.groups, strict=True)
     }
     # Opake's checkpoints spell out the tree, and its SGD's go by the tree's order.
     trees = (optimizer._tree, model.tree)
@@ -119,7 +137,7 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     step, paired = (optimizer.param_groups[0][key] for key in (STEP, PAIRED))
     run = Run(optimizer._ledger, ()) if optimizer._ledger else None
     return state_of(
-        optimizer._opt.recipe.name, step, paired, tree, memory, shapes, _inner(optimizer), run
+        name_of_all(recipes), step, paired, tree, memory, shapes, _inner(optimizer), run
     )
 
 
@@ -131,7 +149,7 @@ class Loader:
 
     def __init__(self, optimizer: GroupedOptimizer) -> None:
         self.optimizer, self.model = optimizer, optimizer._model()
-        self.rule = optimizer._opt.recipe.name
+        self.recipes = optimizer._recipes()
         self.trained = trained(self.model.params)
         self.states: list[dict[str, Any]] = []
         self.inner: dict[str, Any] = {}
@@ -150,8 +168,8 @@ class Loader:
         adds_noise = any("key" in program.graph.honoured for _, _, program in programs)
         changes = {
             f"{key} from {old[key]} to {new[key]}": None
-            for old, new in zip(optimizer.param_groups, groups, strict=True)
-            for key, address in optimizer._opt.recipe.addresses.items()
+            for old, new, recipe in zip(optimizer.param_groups, groups, self.recipes, strict=True)
+            for key, address in recipe.addresses.items()
             if (address[-1] in MARK_OPTIONS or (adds_noise and key != "lr"))
             and old[key] != new[key]
         }
@@ -173,12 +191,12 @@ class Loader:
         state = flat.load(as_state(self.optimizer, everything=True), saved, None, strict=True)
         columns = columns_of(state).columns
         place = {name: at for at, name in enumerate(tree_of(state).names)}
-        for name in self.model.names:
+        for name, group in zip(self.model.names, self.model.groups, strict=True):
             own = {
                 slot: c[place[name]] for slot, c in columns.items() if c[place[name]] is not None
             }
-            own = torch_optim.renamed(own, self.optimizer._opt.recipe.state_names)
-            self.states.append(own if own["step"] else {"step": 0})
+            own = torch_optim.renamed(own, self.recipes[group].state_names)
+            self.states.append(own if own["step"] or own.get(SKIPPED) else {"step": 0})
         self.inner, self.run = state.inner, state.privacy and state.privacy.ledger.entries
         return [
             group
@@ -203,52 +221,84 @@ class Loader:
         if sorted(names) == sorted(self.model.names):  # a module and a dict order them differently
             keys = list(map(dict(zip(names, keys, strict=True)).__getitem__, self.model.names))
         lost = [at for at in self.trained if keys[at] not in saved["state"]]
-        if lost and not is_torchs:
+        if lost and saved["state"] and not is_torchs:  # to empty it all is to start afresh
             raise CheckpointError(f"The checkpoint has no state for {self.model.names[lost[0]]!r}.")
         states = [saved["state"].get(key, {}) for key in keys]
         if not all(isinstance(state, dict) for state in states):
             raise CheckpointError("The checkpoint is damaged: a parameter's state is not a dict.")
-        states = [torch_optim.translate_state(optimizer._opt.recipe, s, is_torchs) for s in states]
+        states = [
+            torch_optim.translate_state(self.recipes[group], state, is_torchs)
+            for state, group in zip(states, self.model.groups, strict=True)
+        ]
         steps = [
             values.count(f"The step of {name!r}", state.get("step", None if state else 0))
             for name, state in zip(self.model.names, states, strict=True)
         ]
 
         groups = []
-        for ours, group in zip(optimizer.param_groups, theirs, strict=True):
+        for ours, group, recipe in zip(optimizer.param_groups, theirs, self.recipes, strict=True):
             if is_torchs:
-                group = torch_optim.translate_group(self.rule, ours, group)
+                group = torch_optim.translate_group(recipe.name, ours, group)
                 group |= {STEP: max(steps, default=0), TRAINING: True, PAIRED: False}
             else:
                 values.check_version(group.get(FORMAT))
-                if group[RULE] != self.rule:
+                if group.get(RULE) != recipe.name:
                     raise CheckpointError(
-                        f"The checkpoint is of {group[RULE]}, not of {self.rule}."
+                        f"The checkpoint is of {group.get(RULE)}, not of {recipe.name}."
                     )
-            # A schedule is code, which no checkpoint holds, so it stays.
-            schedules = {key: value for key, value in ours.items() if callable(value)}
+            # A schedule or a group's rule is code, which no checkpoint holds, so it stays.
+            schedules = {
+                key: value
+                for key, value in ours.items()
+                if callable(value) or is_transformation(value)
+            }
             left_out = (NAMES, INNER, "param_names", private.PRIVACY)
             own = {k: v for k, v in group.items() if k not in left_out}
             groups.append(
-                {k: ours[k] for k in optimizer.defaults if k in ours}
+                {k: ours[k] for k in (*optimizer.defaults, *recipe.defaults) if k in ours}
                 | copy.deepcopy(own)
                 | schedules
             )
             groups[-1][STEP] = values.count("The optimizer's step", groups[-1][STEP])
         try:
             hypers = optimizer._engine.resolve(groups, groups[0][STEP])
-            started = {p for p, step in zip(self.model.params, steps, strict=True) if step}
+            triples = zip(self.model.params, steps, states, strict=True)
+            started = {param for param, step, state in triples if step or state.get(SKIPPED)}
             fresh = _fresh(optimizer, started, hypers)
+            leaves = optimizer._described(started.__contains__)
+            programs = optimizer._engine.leaf_programs(leaves, hypers, in_place=True)
         except ConfigurationError as error:
             raise CheckpointError(
                 f"The checkpoint's hyper-parameters do not fit: {error}"
             ) from error
+        self._check_whole(programs, states)
         for at, (state, step) in enumerate(zip(states, steps, strict=True)):
-            own = self._leaf(at, fresh[at], state, groups[0][TRAINING]) if step else {}
+            is_started = self.model.params[at] in started
+            own = self._leaf(at, fresh[at], state, groups[0][TRAINING]) if is_started else {}
             self.states.append(own | {"step": step})
         if INNER in theirs[0]:
             self.inner = flat.load(_inner(optimizer), theirs[0][INNER], None, strict=True)
         return groups
+
+    def _check_whole(
+        self, programs: list[tuple[int, Leaf, Program]], states: list[dict[str, Any]]
+    ) -> None:
+        """A state that is missing would restart in silence.
+
+        Only one that an option brings may be, from a whole group, where it is new.
+        """
+        known = {(leaf.group, name) for at, leaf, _ in programs for name in states[at]}
+        for at, leaf, program in programs:
+            missing = [
+                name
+                for name, slot in program.slots.items()
+                if name not in states[at] and (not slot.optional or (leaf.group, name) in known)
+            ]
+            if missing:
+                raise CheckpointError(f"The checkpoint lacks {listing(missing)} of {leaf.name!r}.")
+            for name, slot in program.slots.items():
+                if slot.variance_of is not None:
+                    values.check_variance(f"{name!r} of {leaf.name!r}", states[at].get(name))
 
     def _with_frozen(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The saved groups, with a place for each frozen parameter if they left those out."""
@@ -275,11 +325,6 @@ class Loader:
         name, param = self.model.names[at], self.model.params[at]
         if not training and TRAIN_PARAM in saved:
             fresh[TRAIN_PARAM] = param
-        # A state that is missing would restart in silence. Only `φ` may: it starts where the
-        # correction is turned on.
-        missing = [slot for slot in fresh if slot not in saved and not slot.endswith("_phi")]
-        if missing:
-            raise CheckpointError(f"The checkpoint lacks {listing(missing)} of {name!r}.")
         for slot, value in saved.items():
             if slot in fresh and slot != "step":
                 fresh[slot] = values.like(f"{slot!r} of {name!r}", fresh[slot], value)
@@ -287,7 +332,7 @@ class Loader:
                 if "@" in slot or not isinstance(value, (Tensor, float)):
                     raise CheckpointError(
                         f"The checkpoint has {slot!r} of {name!r}, which is not state of "
-                        f"{self.rule} in this process. With process_group, each rank loads its own."
+                        f"{self.recipes[self.model.groups[at]].name} in this process. With process_group, each rank loads its own."
                     )
                 # State of a branch that the hyper-parameters have left, and may come back to.
                 fresh[slot] = (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opake_compile.errors import CheckpointError
-from opake_compile.runtime.sharding import is_dtensor, sharding_of
+from opake_compile.runtime.sharding import is_dtensor, local, sharding_of
 
 VERSION = 2
 
@@ -41,6 +41,16 @@ def count(label: str, value: Any) -> int:
     if not _is_number(value) or not float(value).is_integer() or value < 0:
         raise CheckpointError(f"{label} must be a count of steps; the checkpoint has {value!r}.")
     return int(value)
+
+
+def check_variance(label: str, value: Any) -> None:
+    """Raise if a noise variance is NaN or negative. The correction would stop, or run backwards."""
+    if isinstance(value, (Tensor, float)) and not getattr(value, "is_meta", False):
+        part = torch.as_tensor(local(value))
+        if part.is_floating_point() and part.layout == torch.strided and not (part >= 0).all():
+            raise CheckpointError(
+                f"The checkpoint is damaged: {label} is a variance, and has {float(part.min())}."
+            )
 
 
 def like(label: str, template: Any, value: Any) -> Any:

@@ -7,13 +7,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 
 from opake_compile.compiler.program import Program
+from opake_compile.graph.host import HostFunction
+from opake_compile.graph.spec import SKIPPED
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import is_dtensor
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.tracing.recipe import Hypers, Options
 
 
 class LastStep(NamedTuple):
@@ -28,23 +31,40 @@ def _sum(tensor: Any) -> float:
     return float(total.full_tensor() if is_dtensor(total) else total)
 
 
-def _noise(program: Program, state: Mapping[str, Any]) -> list[float]:
-    """Over a leaf's moments of the gradient: Σφ, Σv, the count of `v ≤ φ`, and the whole count.
+def _floor(program: Program, name: str, state: Mapping[str, Any], hypers: Hypers) -> Any:
+    """The floor under `v − φ` at the last step, in the units in which `v` is stored."""
+    numbers = hypers.numbers | {("step", None): state["step"]}
+    absolute, relative, hat = (
+        HostFunction([part])(numbers)[0] if isinstance(part, Node) else part
+        for part in program.slots[name].floors
+    )
+    floor = float(relative or 0.0) * state[name]
+    return max(float(floor), float(absolute) / float(hat or 1.0)) if absolute else floor
+
+
+def _noise(program: Program, state: Mapping[str, Any], hypers: Hypers) -> list[float]:
+    """Over a leaf's moments of the gradient: Σφ, Σv, the count of `v − φ ≤ floor`, and the whole count.
 
     Each moment weighs as much as the leaf, also where it is a factor of it.
     """
+    stored = program.recipe.state_names
     tracked = [
-        (state[program.stored_name[slot.variance_of]], state[name], slot.spec.host)
+        (stored.get(slot.variance_of, slot.variance_of), name, slot.spec.host)
         for name, slot in program.slots.items()
-        if slot.variance_of is not None and name in state and not slot.spec.per_worker
-        if not program.graph.slots[slot.variance_of].spec.per_worker
+        if slot.variance_of is not None and state.get(name) is not None and not slot.spec.per_worker
+        if stored.get(slot.variance_of, slot.variance_of) in program.slots
     ]
+    tracked = [item for item in tracked if not program.slots[item[0]].spec.per_worker]
     # A `φ` with one value for each element belongs to a moment of the update, in other units.
     tracked = [item for item in tracked if item[2]] or tracked
     means = [0.0] * 4
-    for v, phi, _ in tracked:
-        v = torch.as_tensor(v).double()
-        for at, value in enumerate((phi + 0 * v, v, v <= phi, torch.ones_like(v))):
+    for moment, name, _ in tracked:
+        v, phi, bound = (
+            torch.as_tensor(state[moment]).double(),
+            state[name],
+            state[name] + _floor(program, name, state, hypers),
+        )
+        for at, value in enumerate((phi + 0 * v, v, v <= bound, torch.ones_like(v))):
             means[at] += _sum(value) / v.numel() / len(tracked)
     return means
 
@@ -68,23 +88,28 @@ def _rms(last: LastStep | None) -> float | None:
 
 
 def diagnose(
-    recipe: Recipe,
+    options: Options,
     leaves: Sequence[tuple[int, Leaf, Program]],
     states: Sequence[Mapping[str, Any]],
+    hypers: Hyperparameters,
     last: LastStep | None,
 ) -> dict[str, Any]:
     """The figures of `CompiledOptimizer.diagnostics`."""
     rms = _rms(last)
-    keys = [key for key, at in recipe.addresses.items() if at[-1] == "update_rms_clip"]
     per_leaf: dict[str, Any] = {}
     overall = [0.0] * 4
     for index, leaf, program in leaves:
-        means, factor = _noise(program, states[index]), None
+        means, factor = _noise(program, states[index], hypers[leaf.group]), None
         overall = [a + b * math.prod(leaf.shape) for a, b in zip(overall, means, strict=True)]
         if rms is not None and last is not None and leaf.group < len(last.hypers):
+            addresses = last.hypers.recipes[leaf.group].addresses
+            keys = [key for key, at in addresses.items() if at[-1] == "update_rms_clip"]
             bounds = (last.hypers[leaf.group].values[key] for key in reversed(keys))
-            factor = 1 / max(1.0, rms / float(next(c for c in bounds if c is not None)))
+            factor = 1 / max(1.0, rms / float(next((c for c in bounds if c is not None), math.inf)))
         per_leaf[leaf.name] = _shares(*means) | {"rms": rms, "clip_factor": factor}
     factors = [leaf["clip_factor"] for leaf in per_leaf.values() if leaf["clip_factor"]]
     clip = {"rms": rms, "clip_factor": min(factors, default=None)}
+    if options.skip_nonfinite:
+        counts = [own[SKIPPED] for own in states if own.get(SKIPPED) is not None]
+        clip["skipped"] = max(map(int, dict.fromkeys(counts)), default=0)
     return _shares(*overall) | clip | {"leaves": per_leaf}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torchopt.base import GradientTransformation
@@ -19,21 +19,38 @@ from opake_compile.fronts.trees import Tree
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves, trainable
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.tracing.recipe import Recipe, name_of_all
 
 _MOST_MODELS = 8
+
+
+class Labelling(NamedTuple):
+    """Several rules for one model.
+
+    Attributes:
+        group_of: From the leaves' names, and whether each is trained, to the places of their rules.
+    """
+
+    rules: list[Transformation]
+    group_of: Callable[[Sequence[str], Sequence[bool]], list[int]]
 
 
 class Transformation(GradientTransformation):  # type: ignore[misc]
     """An optimizer before it has met a model: a rule with its arguments."""
 
     recipe: Recipe
+    labelling: Labelling | None
     _remake: Callable[..., Transformation]
 
-    def __new__(cls, recipe: Recipe, remake: Callable[[], Transformation]) -> Transformation:
-        front = _Functional(recipe)
+    def __new__(
+        cls,
+        recipe: Recipe,
+        remake: Callable[[], Transformation],
+        labelling: Labelling | None = None,
+    ) -> Transformation:
+        front = _Functional(recipe, labelling)
         self: Transformation = super().__new__(cls, front.init, front.update)
-        self.recipe, self._remake = recipe, remake
+        self.recipe, self._remake, self.labelling = recipe, remake, labelling
         return self
 
     def batches(self, state: State) -> Iterator[torch.Tensor]:
@@ -51,6 +68,8 @@ class Transformation(GradientTransformation):  # type: ignore[misc]
         return self  # it never changes, and may hold a process group
 
     def __repr__(self) -> str:
+        if self.labelling is not None:
+            return f"by_label({', '.join(map(repr, self.labelling.rules))})"
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.recipe.defaults.items())
         return f"{self.recipe.name}({arguments})"
 
@@ -62,8 +81,12 @@ def _ledger_of(state: State) -> Ledger | None:
 
 
 class _Functional:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, labelling: Labelling | None) -> None:
+        self.recipe, self.labelling = recipe, labelling
+        self.name, self.groups = recipe.name, [recipe.defaults]
+        if labelling is not None:
+            self.name = name_of_all(rule.recipe for rule in labelling.rules)
+            self.groups = [rule.recipe.defaults | {"rule": rule} for rule in labelling.rules]
         self._models: list[tuple[Any, Leaves]] = []
 
     @functools.cached_property
@@ -81,13 +104,13 @@ class _Functional:
         flat = trainable(tree.names, tree.flatten(params, "parameters"))
         shapes = {n: tuple(p.shape) for n, p in zip(tree.names, flat, strict=True) if p is not None}
         leaves = self._leaves(tree, shapes, flat, "parameter", 0)
-        hypers = self.engine.resolve([self.recipe.defaults], 0)
+        hypers = self.engine.resolve(self.groups, 0)
         columns = self.engine.initial(leaves, flat, hypers)
         bases = foreign.bases_of(p for _, _, p in self.engine.leaf_programs(leaves, hypers))
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
         ledger = private.start(self.recipe.options)
         run = private.Run(ledger, leaves.items) if ledger else None
-        return state_of(self.recipe.name, 0, False, tree, columns, shapes, inner, run)
+        return state_of(self.name, 0, False, tree, columns, shapes, inner, run)
 
     @_torch.outside_torch_compile
     def update(
@@ -111,9 +134,9 @@ class _Functional:
             noise_stddev: σ, for gradients that are plain tensors.
             noisy_squared_grads: A second stream, for gradients that are plain tensors.
         """
-        if not isinstance(state, State) or state.rule != self.recipe.name:
+        if not isinstance(state, State) or state.rule != self.name:
             found = f"that of {state.rule}" if isinstance(state, State) else type(state).__name__
-            raise InputTypeError(f"state must come from {self.recipe.name}'s init; got {found}.")
+            raise InputTypeError(f"state must come from {self.name}'s init; got {found}.")
         private.check_plan(state.privacy, self.recipe.options)
         noise = noise_stddev, noisy_squared_grads
         updates, claim = private.unwrap(_ledger_of(state), updates, max_norm, *noise)
@@ -135,9 +158,7 @@ class _Functional:
         squares = None if squares is None else tree.flatten(squares, "squared gradients")
         given, columns = gradients.Streams(grads, squares, streams.sigma), columns_of(state)
         earlier = (state.step, state.paired, state.inner, tree, claim)
-        request = Request(
-            leaves, given, tree.paths, flat, [self.recipe.defaults], columns, *earlier
-        )
+        request = Request(leaves, given, tree.paths, flat, self.groups, columns, *earlier)
         step = prepare(self.engine, request, Mode.REUSE_STATE if inplace else Mode.PURE)
         results = step.take(self.engine)
         new = state_of(
@@ -157,7 +178,10 @@ class _Functional:
         for known, leaves in self._models:
             if known == shapes and leaves.names == tree.names and leaves.describes(tensors, lead):
                 return leaves
-        leaves = Leaves(tree.names, [0] * len(tensors), tensors, lead, what)
+        groups = [0] * len(tensors)
+        if self.labelling is not None:
+            groups = self.labelling.group_of(tree.names, [name in shapes for name in tree.names])
+        leaves = Leaves(tree.names, groups, tensors, lead, what)
         for leaf in leaves.items:
             if leaf is not None and leaf.shape != shapes.get(leaf.name):
                 raise ConfigurationError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,14 +17,14 @@ from opake_compile.checkpoints.private import group_keys, version
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts import habits, private
-from opake_compile.fronts.functional import Transformation
+from opake_compile.fronts.functional import Labelling, Transformation
 from opake_compile.fronts.parameters import Matcher, find_parameters
 from opake_compile.fronts.trees import Path, Tree
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf, Leaves, trainable
-from opake_compile.tracing.recipe import recipe_of
+from opake_compile.tracing.recipe import Recipe
 
 RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
 PAIRED = "opake_paired"
@@ -59,7 +60,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
     _starts_a_run = True
 
     def __init__(self, opt: Transformation, model: Any) -> None:
-        if recipe_of(opt) is None:
+        if not isinstance(opt, Transformation):
             raise InputTypeError(
                 f"oc.compile takes a rule that was called, such as adamw(lr=1e-3); got {opt!r}."
             )
@@ -72,6 +73,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
             )
         self._opt, self._inner, self._under_zero = opt, dict[str, Any](), habits.is_made_by_zero()
         params, self._aliases, self._tree, self._twins = find_parameters(model)
+        if opt.labelling is not None:
+            params = _labelled(opt.labelling, self._aliases)
         self._ledger = ledger = private.start(opt.recipe.options) if self._starts_a_run else None
         self._reset()
         own = {RULE: opt.recipe.name, FORMAT: version(ledger)} | _OWN | group_keys(ledger)
@@ -79,6 +82,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         super().__init__(params, opt.recipe.defaults | own)
         self._is_made = True
         self._check_groups(0)
+        self._wrap_state()
 
     def _reset(self) -> None:
         """Start the caches, which no copy of the optimizer carries."""
@@ -97,6 +101,18 @@ class GroupedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_opt" in state:
             self._reset()
+        self._wrap_state()
+
+    def _wrap_state(self) -> None:
+        self.state = habits.StateDict(self.state, weakref.WeakMethod(self._announce_state))
+
+    def _announce_state(self) -> None:
+        """Give each parameter a `None` for any state that a checkpoint may have and it lacks."""
+        params = self._model().params
+        for at, _, program in self._programs(lambda param: param.requires_grad):
+            publishes = any(slot.published for slot in program.slots.values())
+            for name in (*program.slots, *[TRAIN_PARAM] * publishes):
+                self.state[params[at]].setdefault(name, None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with hyper-parameters of their own if the group names any."""
@@ -105,8 +121,13 @@ class GroupedOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             if self.param_groups and "param_names" not in self.param_groups[0]:
                 self._take_names(param_group)
+            self._fill_from_own_rule(param_group)
+        given = set(param_group) if isinstance(param_group, dict) else set()
         _torch.without_dynamo(torch.optim.Optimizer.add_param_group)(self, param_group)
         group = self.param_groups[-1]
+        if self._engine.recipe_for(group) is not self._opt.recipe:
+            for key in self._opt.recipe.defaults.keys() - given:  # torch has filled these in
+                del group[key]
         if len(set(group["params"])) < len(group["params"]):
             named = dict(zip(group["params"], group.get("param_names", itertools.count())))  # noqa: B905
             group["params"] = list(named)
@@ -118,6 +139,15 @@ class GroupedOptimizer(torch.optim.Optimizer):
             except Exception:
                 self.param_groups.pop()
                 raise
+
+    def _fill_from_own_rule(self, group: dict[str, Any]) -> None:
+        recipe = self._engine.recipe_for(group)
+        if recipe is not self._opt.recipe:
+            group.update(recipe.defaults | group | {RULE: recipe.name})
+
+    def _recipes(self) -> list[Recipe]:
+        """Each group's rule."""
+        return list(map(self._engine.recipe_for, self.param_groups))
 
     def _take_names(self, group: dict[str, Any]) -> None:
         """Torch wants names in all groups or in none, and ours are kept beside the groups."""
@@ -140,7 +170,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
     def _check_shares(self, programs: list[tuple[int, Leaf, Program]]) -> None:
         params = self._model().params
         shares = ((leaf, program, params[at]) for at, leaf, program in programs)
-        habits.check_shares(self._opt.recipe, shares, self._under_zero)
+        habits.check_shares(shares, self._under_zero)
 
     def _model(self) -> Model:
         groups, known = self.param_groups, self._known
@@ -155,7 +185,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         ):
             known = self._known = self._read_groups()
         for group, key in known.foreign:
-            habits.check_idle(groups[group], key, self._opt.recipe)
+            habits.check_idle(groups[group], key, self._engine.recipe_for(groups[group]))
         return known
 
     def _read_groups(self) -> Model:
@@ -168,7 +198,17 @@ class GroupedOptimizer(torch.optim.Optimizer):
             if type(group["params"]) is not list:
                 given = group["params"]
                 group["params"] = [given] if isinstance(given, Tensor) else list(given)
-            group.update({k: v for k, v in defaults.items() if k not in group})
+            self._fill_from_own_rule(group)
+            has_own = self._engine.recipe_for(group) is not self._opt.recipe
+            others = self._opt.recipe.defaults if has_own else ()
+            group.update({k: v for k, v in defaults.items() if k not in group and k not in others})
+        for group in groups:
+            if callable(group.get("lr")) and not isinstance(group["lr"], habits.LrFunction):
+                group["lr"] = habits.LrFunction(group["lr"])
+            if callable(group.get("initial_lr")) or (
+                callable(group.get("lr")) and "initial_lr" in group
+            ):
+                habits.LrFunction.refuse(group["lr"])
         self._first_group = groups[0]
         params = [param for group in groups for param in group["params"]]
         sizes = [len(group["params"]) for group in groups]
@@ -176,7 +216,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         foreign = [
             (at, key)
             for at, group in enumerate(groups)
-            for key in habits.foreign_keys(group, self._opt.recipe)
+            for key in habits.foreign_keys(group, self._engine.recipe_for(group))
         ]
         keys = sum(map(len, groups))
         if known and known.sizes == sizes and all(map(operator.is_, params, known.params)):
@@ -204,7 +244,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         }
         self._aliases = {name: heirs.get(param, param) for name, param in self._aliases.items()}
         for param in before - present:
-            if self.state.get(param) == {"step": 0}:
+            if param in self.state and not self._has_started(param):
                 del self.state[param]
         for param in present - before:
             self.state.setdefault(param, {}).setdefault("step", 0)
@@ -227,3 +267,20 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
 
 _OWN = {STEP: 0, TRAINING: True, PAIRED: False}
+
+
+def _labelled(labelling: Labelling, by_name: dict[str, Tensor]) -> list[dict[str, Any]]:
+    """A parameter group for each label that has parameters."""
+    if not by_name:
+        raise InputTypeError("by_label needs a module or a pytree, whose names its labels have.")
+    first = {param: name for name, param in reversed(by_name.items())}
+    is_trained = [first[p] == name and p.requires_grad for name, p in by_name.items()]
+    places = dict(zip(by_name, labelling.group_of(list(by_name), is_trained), strict=True))
+    groups = [
+        {
+            "params": [p for n, p in by_name.items() if first[p] == n and places[n] == at],
+            "rule": rule,
+        }
+        for at, rule in enumerate(labelling.rules)
+    ]
+    return [group for group in groups if group["params"]]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
@@ -30,6 +31,59 @@ _STATE_KEYS = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"),
     *("square_avg", "acc_delta", "grad_avg", "sum"),
 }
+
+
+class StateDict(collections.defaultdict[Tensor, Any]):
+    """An optimizer's `state`, which tells it when it is asked whether it is empty.
+
+    `torch.distributed.checkpoint` asks that, and then loads of a flattened checkpoint only the
+    names that each parameter has. Ours has no tensors before its first gradient.
+    """
+
+    def __init__(self, items: Mapping[Tensor, Any], on_asking: Callable[[], Any]) -> None:
+        super().__init__(dict, items)
+        self._on_asking = on_asking
+
+    def __bool__(self) -> bool:
+        if (announce := self._on_asking()) is not None:
+            announce()
+        return len(self) > 0
+
+    def __reduce__(self) -> Any:
+        return collections.defaultdict, (dict,), None, None, iter(self.items())
+
+    def copy(self) -> Any:
+        return collections.defaultdict(dict, self)
+
+    __copy__ = copy
+
+
+class LrFunction:
+    """A function of the step, as a group holds it. It refuses to be scaled by a scheduler."""
+
+    def __init__(self, function: Callable[[int], Any]) -> None:
+        self.function = function
+
+    def __call__(self, step: int) -> Any:
+        return self.function(step)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.function == getattr(other, "function", other))
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+    def refuse(self, *_: Any) -> NoReturn:
+        """Raise the error that says to choose."""
+        raise ConfigurationError(
+            "lr is a schedule function, and a scheduler, or a trainer's own, wants to set it too. "
+            "Choose one: give lr a number and keep the scheduler, or drop the scheduler."
+        )
+
+    __mul__ = __rmul__ = __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __float__ = refuse
 
 
 def foreign_keys(group: Mapping[str, Any], recipe: Recipe) -> list[str]:
@@ -77,9 +131,7 @@ def is_made_by_zero() -> bool:
     return False
 
 
-def check_shares(
-    recipe: Recipe, programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: bool
-) -> None:
+def check_shares(programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: bool) -> None:
     """Refuse a rule that needs more than the share of the model that this rank steps."""
     for leaf, program, param in programs:
         is_flat = _torch.is_flat_shard(param)
@@ -96,6 +148,6 @@ def check_shares(
         else:
             continue
         raise ConfigurationError(
-            f"{recipe.name} needs {need}. Shard with torch.distributed.fsdp.fully_shard (FSDP2), "
+            f"{program.recipe.name} needs {need}. Shard with torch.distributed.fsdp.fully_shard (FSDP2), "
             "or use an elementwise rule with no update_rms_clip."
         )

@@ -190,7 +190,7 @@ class CompiledOptimizer(GroupedOptimizer):
 
     @torch.no_grad()
     def eval(self) -> None:
-        """Put a schedule-free model at its average `x`. For other rules, do nothing."""
+        """Put the weights that the rule publishes into the model, such as a schedule-free average."""
         if self.param_groups[0][TRAINING]:
             for param, name in self._published():
                 self.state[param][TRAIN_PARAM] = param.detach().clone()
@@ -203,7 +203,7 @@ class CompiledOptimizer(GroupedOptimizer):
         """Undo `eval`, exactly."""
         if not self.param_groups[0][TRAINING]:
             for param in self._model().params:
-                if TRAIN_PARAM in self.state[param]:
+                if self.state[param].get(TRAIN_PARAM) is not None:
                     param.copy_(self.state[param].pop(TRAIN_PARAM))
             for group in self.param_groups:
                 group[TRAINING] = True
@@ -212,19 +212,23 @@ class CompiledOptimizer(GroupedOptimizer):
         """How much of the second moment is noise, and how hard the last step was clipped.
 
         Gives "noise_share", "floored_share", "rms" and "clip_factor" for the whole model, and the
-        same by name under "leaves". A figure is `None` if the option behind it is off.
+        same by name under "leaves". With `skip_nonfinite`, "skipped" counts the steps skipped. A
+        figure is `None` if the option behind it is off.
         """
         states = self._states(self._model())
         programs = self._programs(self._has_started)
-        return diagnostics.diagnose(self._opt.recipe, programs, states, self._last_step)
+        return diagnostics.diagnose(
+            self._opt.recipe.options, programs, states, self._hypers(), self._last_step
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the state and the groups, which `torch.load(weights_only=True)` reads."""
+        self._model()
         with self.register_state_dict_post_hook(checkpoints.completed, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load one of ours, one of torch's Adam, AdamW or SGD, or a flat one, ours or Opake's."""
+        """Load one of ours, one of the rule's twin in `torch.optim`, or a flat one, ours or Opake's."""
         if not isinstance(state_dict, dict):
             raise CheckpointError(f"Pass the dict that torch.load gives; got {state_dict!r:.60}.")
         loaded = checkpoints.Loader(self)

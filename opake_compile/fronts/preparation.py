@@ -76,8 +76,8 @@ def prepare(
     """Check a step's inputs and find its schedule. `read_state` then fills in its state."""
     leaves, streams, workers = request.leaves, request.streams, engine.recipe.options.workers
     if (claim := request.privacy) is not None:
-        counts = request.state.columns["step"]
-        grads = private.completed(claim, request.step, leaves, streams.grads, counts)
+        counts, skips = request.state.columns["step"], engine.recipe.options.skip_nonfinite
+        grads = private.completed(claim, request.step, leaves, streams.grads, counts, skips)
         streams = streams._replace(grads=grads)
     tensors = {GRAD: leaves.checked(GRAD, "gradient", streams.grads, workers)}
     if request.params is not None:

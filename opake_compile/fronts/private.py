@@ -142,7 +142,12 @@ def trained_only(params: Sequence[Tensor]) -> list[Tensor | None]:
 
 
 def completed(
-    claim: Claim, step: int, leaves: Leaves, grads: Sequence[Any], counts: Sequence[int]
+    claim: Claim,
+    step: int,
+    leaves: Leaves,
+    grads: Sequence[Any],
+    counts: Sequence[Any],
+    skips: bool,
 ) -> list[Any]:
     """The gradients of a step that the run allows, with zeros for each trained leaf that has none.
 
@@ -151,9 +156,13 @@ def completed(
     Args:
         step: The count that the optimizer or the state keeps.
         counts: Each leaf's own count of steps.
+        skips: `skip_nonfinite` is on.
     """
     claim.ledger.check_step(step)
     filled = list(grads)
+    if skips:  # the leaves then lag together. A count on a device is of a leaf that has started.
+        step = max([count for count in counts if not isinstance(count, Tensor)], default=0)
+        counts = [step if isinstance(count, Tensor) else count for count in counts]
     for at, (leaf, grad, count) in enumerate(zip(leaves.items, grads, counts, strict=True)):
         if leaf is None:
             if count or grad is not None:

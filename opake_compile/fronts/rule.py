@@ -47,7 +47,7 @@ def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
             ) from None
         bound.apply_defaults()
         arguments = {name: primitive(value) for name, value in bound.arguments.items()}
-        options = _with_those_of_bases({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)
+        options = merged_options({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)
         recipe = Recipe(function, arguments, options)
         if ACTIVE.get() is None:
             Probe(recipe).check(recipe.resolve(recipe.defaults, 0))
@@ -80,7 +80,7 @@ def _factory_signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.Signature([*own, *gained])
 
 
-def _with_those_of_bases(given: dict[str, Any], arguments: dict[str, Any]) -> Options:
+def merged_options(given: dict[str, Any], arguments: dict[str, Any]) -> Options:
     """A base is inlined, so its options hold for the whole optimizer."""
     Options(**given)
     given["passes"] = tuple(given["passes"])

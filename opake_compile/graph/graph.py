@@ -32,6 +32,7 @@ class Slot:
         init: Its value before the first step.
         published: `eval()` puts it in the parameter's place.
         variance_of: The second moment whose noise variance this is.
+        floors: For such a variance: the absolute floor, the relative one, and the moment's hat.
         shared: It is one number for the whole model, of which each leaf's state has a copy.
         optional: A checkpoint may lack it, as one from before its option was turned on does.
     """
@@ -41,6 +42,7 @@ class Slot:
     line: Line
     published: bool = False
     variance_of: str | None = None
+    floors: tuple[Node | float | None, ...] = (None, None, None)
     shared: bool = False
     optional: bool = False
 

@@ -23,7 +23,9 @@ from opake_compile.report.survey import Survey
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.tracing.recipe import Recipe, name_of_all
+
+_BRANCHES = "The rule tests the step. The cost adds up its branches, of which a step takes one."
 
 
 class _NeverStepped(CompiledOptimizer):
@@ -78,7 +80,9 @@ def explain(
         program, leaf = bucket.program, bucket.leaf
         own = [names[index] for index in bucket.indices]
         if program not in of_program:
-            graph = describe_graph(recipe, hypers[leaf.group], leaf.shape, program.target)
+            graph = describe_graph(
+                program.recipe, hypers[leaf.group], leaf.shape, program.target, program.branch
+            )
             of_program[program] = graphs.setdefault(str(graph.passes[-1]), graph)
         of_program[program].leaves += own
         dtype, kernels = str(leaf.dtype).removeprefix("torch."), list(survey.used_by[bucket])
@@ -89,20 +93,29 @@ def explain(
         )
 
     shapes = {name: leaf.shape for name, leaf in zip(names, leaves.items, strict=True) if leaf}
-    plan = recipe.options.privacy
-    widths = (sum(b.elements) * b.program.target.dtype.itemsize for b in schedule.buckets)
+    plan, has_branches = recipe.options.privacy, any(p.answers for p in schedule.programs)
+    widths = (
+        sum(b.elements) * b.program.target.dtype.itemsize
+        for b in schedule.buckets
+        if not b.program.branch
+    )
     return Report(
-        rule=recipe.name,
+        rule=name_of_all(hypers.recipes),
         arguments={key: _shown(value) for key, value in hypers[0].values.items()},
         leaves=len(shapes),
         elements=sum(map(math.prod, shapes.values())),
-        listings=list(dict.fromkeys(_listings(recipe))),
+        listings=list(
+            {part: None for own in dict.fromkeys(hypers.recipes) for part in _listings(own)}
+        ),
         graphs=list(graphs.values()),
         buckets=buckets,
         kernels=list(survey.kernels.values()),
         shapes=shapes,
         backend=max((chain.backend for chain in chains), key=BACKENDS.index),
-        notes=list({note: None for chain in chains for note in chain.notes}),
+        notes=[
+            *{note: None for chain in chains for note in chain.notes},
+            *[_BRANCHES] * has_branches,
+        ],
         cost=survey.cost,
         privacy=plan.describe(size(plan.noise.form.kept * sum(widths))) if plan else None,
     )

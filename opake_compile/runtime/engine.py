@@ -32,7 +32,7 @@ _rule = operator.methodcaller("get", "rule")
 
 
 class Engine:
-    """Steps the leaves of any model with one recipe, and those that its groups have of their own."""
+    """Steps the leaves of any model with one recipe, or with those of its groups."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe

@@ -22,7 +22,12 @@ def refuse_what_cannot_run(schedule: Schedule, recipe: Recipe) -> None:
                 f"{recipe.name} has no second moment that takes a paired stream. {DROP_IT}"
             )
         if not program.target.has_params and PARAM in program.sources:
-            raise ConfigurationError(f"{recipe.name} uses the parameters. Pass params=.")
+            raise ConfigurationError(f"{program.recipe.name} uses the parameters. Pass params=.")
+        if program.graph.foreign and len({p.recipe for p in programs}) > 1:
+            raise ConfigurationError(
+                f"{program.recipe.name} has a base from another library, which steps the whole "
+                "model. It cannot be one of several rules."
+            )
     if sharded and options.worker_count is not None:
         raise ConfigurationError(
             "workers and process_group need each worker to hold whole parameters, not DTensors."

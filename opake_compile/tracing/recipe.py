@@ -115,9 +115,10 @@ def primitive(value: Any) -> Any:
 
 
 def recipe_of(value: Any) -> Recipe | None:
-    """The recipe of one of our optimizers."""
+    """The recipe of one of our optimizers, unless it has several."""
     recipe = getattr(value, "recipe", None)
-    return recipe if isinstance(recipe, Recipe) else None
+    is_one = isinstance(recipe, Recipe) and getattr(value, "labelling", None) is None
+    return recipe if is_one else None
 
 
 def name_of_all(recipes: Iterable[Recipe]) -> str:

@@ -1,0 +1,49 @@
+"""Several rules in one functional optimizer, each for the leaves that bear its label."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.fronts.functional import Labelling, Transformation
+from opake_compile.fronts.rule import merged_options
+from opake_compile.fronts.trees import Tree, mismatch
+from opake_compile.tracing.recipe import OPTION_DEFAULTS, recipe_of
+
+
+def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation:
+    """An optimizer that steps each leaf with the rule of its label.
+
+    Global sums and a privacy plan span all the leaves. An option that holds for a whole optimizer
+    may be given to any one of the rules. `oc.compile` makes a parameter group of each label.
+
+    Args:
+        rules: For each label, a rule that was called.
+        labels: A tree like the parameters, with a label in the place of each.
+    """
+    if not isinstance(rules, Mapping) or not rules or None in map(recipe_of, rules.values()):
+        raise InputTypeError(
+            "by_label takes a dict from labels to rules that were called, such as "
+            f"{{'matrix': muon(), 'rest': adamw()}}; got {rules!r:.60}."
+        )
+    tree, rules = Tree(labels), dict(rules)
+    by_name = dict(zip(tree.names, tree.flatten(labels, "labels"), strict=True))
+    for name, label in by_name.items():
+        if label not in list(rules):
+            raise ConfigurationError(f"{name!r} has the label {label!r}, which has no rule.")
+
+    def group_of(names: Sequence[str], trained: Sequence[bool]) -> list[int]:
+        missing = [
+            n for n, wanted in zip(names, trained, strict=True) if wanted and n not in by_name
+        ]
+        if extra := sorted(by_name.keys() - set(names)) or missing:
+            raise mismatch("labels", missing, [name for name in extra if name not in missing])
+        return [list(rules).index(by_name[name]) if name in by_name else 0 for name in names]
+
+    options = replace(merged_options(dict(OPTION_DEFAULTS), rules), passes=())
+    main = replace(next(iter(rules.values())).recipe, options=options)
+    remake = functools.partial(by_label, rules, labels)
+    return Transformation(main, remake, Labelling(list(rules.values()), group_of))
