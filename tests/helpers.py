@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import subprocess
 import sys
@@ -175,14 +176,23 @@ def python(*args, cwd=ROOT, **env):
 
 
 def scratch_bytes(opt, shapes, target):
-    """The most scratch memory that Inductor's code takes for one row of any stage."""
+    """The most that any stage takes for a row: Inductor's scratch, and what is kept for later."""
     from opake_compile.backends import inductor
 
     used, listings = [], inductor.Assignment.listings
 
     def spy(self):
         assert self.tables and not self.libraries
-        used.extend(code.replay(c.sizes)[1] for code, own in self.tables.items() for c in own)
+        kernel, (sizes,) = self.table.kernel, self.table.sizes
+        kept = [
+            kernel.operands[at]
+            for at in kernel.destinations
+            if kernel.bindings[at].source[0] == "kept"
+        ]
+        size = sum(math.prod(operand.shape(sizes)) * operand.dtype.itemsize for operand in kept)
+        used.extend(
+            size + code.replay(c.sizes)[1] for code, own in self.tables.items() for c in own
+        )
         return listings(self)
 
     params = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}

@@ -78,7 +78,7 @@ def test_fifty_models_all_run_compiled(rule, compiles, monkeypatch):
         return train(ours, 2, lambda step: noised(step, shapes)).params
 
     expected = [run(size, **EAGER) for size in range(2, 52)]
-    monkeypatch.delattr(per_leaf, "launch")
+    monkeypatch.setattr(per_leaf, "_operands", None)
     close(run(2), expected[0])
     first = compiles()
     close([run(size) for size in range(3, 52)], expected[1:])

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, FRONTS, Functional, InPlace, close, scratch_bytes, tensors
-from opake_compile.backends import table
+from opake_compile.backends import lowering, table
 from opake_compile.cli.models import gpt2, lora, resnet50
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m
 from table import EVERYTHING_ON
@@ -97,6 +97,21 @@ def test_the_source_matches_eager_and_builds_for_sm_90(interpreter, name, front,
             assert not binary.metadata.enable_fp_fusion
 
 
+def long_rows():
+    opt, grads = (
+        oc.rule(lambda g, p, state: g / g.norm())(),
+        tensors(1, {"w": (2100,)}, torch.float32),
+    )
+    with triton_on_cpu.interpret() as seen, mock.patch.object(lowering, "SHORT_ROW", 0):
+        updates = opt.update(grads, opt.init(grads))[0]
+    close(updates["w"], grads["w"] / grads["w"].norm(), 1e-6)
+    return seen.launches
+
+
+def test_many_blocks_share_the_sum_over_a_long_leaf(interpreter):
+    assert interpreter(long_rows) == 3
+
+
 def longer_radius():
     with triton_on_cpu.interpret() as seen:
         check_the_longer_radius()
@@ -130,7 +145,11 @@ def a_group_each(params):
 )
 @pytest.mark.parametrize(("options", "launches"), [({}, 1), ({"update_rms_clip": 1.0}, 3)])
 def test_launches_of_an_elementwise_rule(params, options, launches):
-    cost = oc.explain(adamw(**CORRECTED, **options), params, target="cuda").cost
+    cost = oc.explain(
+        adamw(**CORRECTED, **options),
+        [*map(dict, params)] if type(params) is list else params,
+        target="cuda",
+    ).cost
     assert (cost.launches, cost.uploads) == (launches, 1)
 
 

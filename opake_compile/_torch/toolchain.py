@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from torch._inductor import cpp_builder, cpu_vec_isa, exc
+from torch._inductor import cpp_builder, cpu_vec_isa
 
 from opake_compile._torch.session import session
 
@@ -12,10 +12,6 @@ from opake_compile._torch.session import session
 def build_command(source: Path, header: bool = False, precompiled: Path | None = None) -> str:
     """A command that builds a library, or precompiles a header, beside its source."""
     with session():
-        try:
-            cpp_builder.get_cpp_compiler()
-        except exc.InvalidCxxCompiler:
-            raise FileNotFoundError("there is no C++ compiler. Install g++ or clang++") from None
         options = cpp_builder.CppTorchOptions(cpu_vec_isa.pick_vec_isa(), precompiling=header)
         if precompiled is not None:
             options.precompiled_header = str(precompiled)

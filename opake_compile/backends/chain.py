@@ -80,10 +80,12 @@ class Chain:
 
     def _give_up(self, backend: str, following: str, error: Exception) -> None:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+        if type(error).__name__ == "InvalidCxxCompiler":
+            cause = "There is no C++ compiler: install g++ or clang++"
         note = f"The {backend} back end cannot run, so the slower {following} one does. {cause}."
-        self.backend = max(self.backend, following, key=BACKENDS.index)
+        before, self.backend = self.backend, max(self.backend, following, key=BACKENDS.index)
         self.notes[note] = None
-        if note not in _warned:
+        if self.backend != before and note not in _warned:
             _warned.add(note)
             warnings.warn(
                 f"opake_compile: {note} Pass backend={following!r} to choose it.", stacklevel=2

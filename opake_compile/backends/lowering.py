@@ -17,6 +17,7 @@ from opake_compile.compiler.kernels import LENGTH, Kernel, Sizes
 from opake_compile.graph.spec import is_window
 
 _log = logging.getLogger("opake_compile")
+SHORT_ROW = 1 << 17
 _LOCK = threading.RLock()
 
 
@@ -63,10 +64,13 @@ def code_for(kernel: Kernel, sizes: Sizes, device: torch.device) -> Code:
         for name, size in sizes.items()
         if name != LENGTH and (size == 1 or is_window(kernel.axes.get(name, 0), size))
     }
+    # On a GPU, one block of threads sums a short row, and many share a long one.
+    is_short = device.type == "cpu" or math.prod(sizes.values()) <= SHORT_ROW
+    hints = _hints([name for name in sizes if name not in fixed])
     with _LOCK:
-        code = _code(kernel, fixed, _hints([name for name in sizes if name not in fixed]), device)
+        code = _code(kernel, fixed, hints, device, is_short or kernel.split == LENGTH)
         if code is None or not code.accepts(sizes):
-            code = _code(kernel, sizes, {}, device)
+            code = _code(kernel, sizes, {}, device, is_short)
     assert code is not None
     return code
 
@@ -91,8 +95,10 @@ def _model_of(device: torch.device) -> str:
     return f"{device} {torch.cuda.get_device_name(device) if is_real else ''}"
 
 
-def _code(kernel: Kernel, fixed: Sizes, hints: Sizes, device: torch.device) -> Code | None:
-    key = f"{kernel.key} {fixed} {hints} {_model_of(device)} {torch.get_default_dtype()}"
+def _code(
+    kernel: Kernel, fixed: Sizes, hints: Sizes, device: torch.device, is_short: bool
+) -> Code | None:
+    key = f"{kernel.key} {fixed} {hints} {is_short} {_model_of(device)} {torch.get_default_dtype()}"
     if key not in _CODE:
 
         def write() -> bytes:
@@ -100,7 +106,6 @@ def _code(kernel: Kernel, fixed: Sizes, hints: Sizes, device: torch.device) -> C
 
             _log.info("Compiling %s%s", kernel.name, f" for {fixed}" if fixed else "")
             operands = [([fixed.get(str(n), n) for n in o.dims], o.dtype) for o in kernel.operands]
-            is_short = kernel.split == LENGTH
             try:
                 written = write_code(
                     kernel.compute, kernel.destinations, operands, hints, device, is_short

@@ -163,8 +163,8 @@ def _check_started(entries: dict[str, Entry], found: Mapping[str, Any]) -> None:
                 lacking.append(path)
     if lacking:
         warnings.warn(
-            f"The checkpoint lacks {listing(lacking)}, although that leaf had started. It keeps the "
-            "template's value there, so that state starts afresh.",
+            f"The checkpoint lacks {listing(lacking)}, although that leaf had started. It keeps "
+            "the template's value there, so that state starts afresh.",
             stacklevel=4,
         )
 

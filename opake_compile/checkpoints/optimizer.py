@@ -332,7 +332,7 @@ class Loader:
                 if "@" in slot or not isinstance(value, (Tensor, float)):
                     raise CheckpointError(
                         f"The checkpoint has {slot!r} of {name!r}, which is not state of "
-                        f"{self.recipes[self.model.groups[at]].name} in this process. With process_group, each rank loads its own."
+                        "its rule in this process. With process_group, each rank loads its own."
                     )
                 # State of a branch that the hyper-parameters have left, and may come back to.
                 fresh[slot] = (

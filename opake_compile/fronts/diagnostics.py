@@ -43,7 +43,7 @@ def _floor(program: Program, name: str, state: Mapping[str, Any], hypers: Hypers
 
 
 def _noise(program: Program, state: Mapping[str, Any], hypers: Hypers) -> list[float]:
-    """Over a leaf's moments of the gradient: Σφ, Σv, the count of `v − φ ≤ floor`, and the whole count.
+    """Over a leaf's moments of the gradient: Σφ, Σv, the count at the floor, and the whole count.
 
     Each moment weighs as much as the leaf, also where it is a factor of it.
     """

@@ -135,7 +135,7 @@ def check_shares(programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: b
     """Refuse a rule that needs more than the share of the model that this rank steps."""
     for leaf, program, param in programs:
         is_flat = _torch.is_flat_shard(param)
-        if recipe.options.privacy and (is_flat or under_zero):
+        if program.recipe.options.privacy and (is_flat or under_zero):
             raise ConfigurationError(
                 "privacy= needs each rank to know its parameters' places in the whole model, which "
                 "FSDP1 and ZeroRedundancyOptimizer hide. Use DDP, or fully_shard (FSDP2)."
@@ -148,6 +148,6 @@ def check_shares(programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: b
         else:
             continue
         raise ConfigurationError(
-            f"{program.recipe.name} needs {need}. Shard with torch.distributed.fsdp.fully_shard (FSDP2), "
-            "or use an elementwise rule with no update_rms_clip."
+            f"{program.recipe.name} needs {need}. Shard with fully_shard (FSDP2), or use "
+            "an elementwise rule with no update_rms_clip."
         )

@@ -190,7 +190,7 @@ class CompiledOptimizer(GroupedOptimizer):
 
     @torch.no_grad()
     def eval(self) -> None:
-        """Put the weights that the rule publishes into the model, such as a schedule-free average."""
+        """Put into the model the average of its weights, if the rule publishes one."""
         if self.param_groups[0][TRAINING]:
             for param, name in self._published():
                 self.state[param][TRAIN_PARAM] = param.detach().clone()
@@ -228,7 +228,7 @@ class CompiledOptimizer(GroupedOptimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load one of ours, one of the rule's twin in `torch.optim`, or a flat one, ours or Opake's."""
+        """Load one of ours, one of the rule's twin in torch, or a flat one, ours or Opake's."""
         if not isinstance(state_dict, dict):
             raise CheckpointError(f"Pass the dict that torch.load gives; got {state_dict!r:.60}.")
         loaded = checkpoints.Loader(self)

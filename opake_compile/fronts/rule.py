@@ -38,25 +38,36 @@ def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
 
     @functools.wraps(function)
     def factory(*args: Any, **kwargs: Any) -> Transformation:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError as error:
-            known = ", ".join(signature.parameters)
-            raise TypeError(
-                f"{function.__name__}: {error}. It takes {known}; a model goes to oc.compile."
-            ) from None
-        bound.apply_defaults()
-        arguments = {name: primitive(value) for name, value in bound.arguments.items()}
-        options = merged_options({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)
-        recipe = Recipe(function, arguments, options)
-        if ACTIVE.get() is None:
-            Probe(recipe).check(recipe.resolve(recipe.defaults, 0))
-        elif options != Options():
-            raise rule_error("A base that is made inside a rule takes the outer rule's options.")
-        return Transformation(recipe, functools.partial(factory, *args, **kwargs))
+        # Kept to one call, since cloudpickle copies this function and all that it names.
+        return _called(factory, function, signature, args, kwargs)
 
     vars(factory).update(__signature__=signature)
     return factory
+
+
+def _called(
+    factory: Callable[..., Transformation],
+    function: Callable[..., Any],
+    signature: inspect.Signature,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Transformation:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        known = ", ".join(signature.parameters)
+        raise TypeError(
+            f"{function.__name__}: {error}. It takes {known}; a model goes to oc.compile."
+        ) from None
+    bound.apply_defaults()
+    arguments = {name: primitive(value) for name, value in bound.arguments.items()}
+    options = merged_options({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)
+    recipe = Recipe(function, arguments, options)
+    if ACTIVE.get() is None:
+        Probe(recipe).check(recipe.resolve(recipe.defaults, 0))
+    elif options != Options():
+        raise rule_error("A base that is made inside a rule takes the outer rule's options.")
+    return Transformation(recipe, functools.partial(factory, *args, **kwargs))
 
 
 def _factory_signature(function: Callable[..., Any]) -> inspect.Signature:

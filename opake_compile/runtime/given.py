@@ -63,7 +63,7 @@ def conformed(
             tensor = tensor.to(leaf.device, dtype)
         elif (
             tensor.dtype != dtype
-            or tensor.device != leaf.device
+            or (role == "state" and tensor.device != leaf.device)
             or tensor.is_sparse
             or tensor.is_neg()
             or not _lies_as(tensor, strides)
