@@ -14,6 +14,7 @@ from typing import Any
 
 import optree
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from opake_compile.checkpoints import flat, private, torch_optim, values
 from opake_compile.compiler.program import Program
@@ -220,7 +221,8 @@ class Loader:
         ]
         if sorted(names) == sorted(self.model.names):  # a module and a dict order them differently
             keys = list(map(dict(zip(names, keys, strict=True)).__getitem__, self.model.names))
-        lost = [at for at in self.trained if keys[at] not in saved["state"]]
+        held = [at for at in self.trained if is_lazy(p := self.model.params[at]) or p.numel()]
+        lost = [at for at in held if keys[at] not in saved["state"]]  # FSDP1 leaves out the rest
         if lost and saved["state"] and not is_torchs:  # to empty it all is to start afresh
             raise CheckpointError(f"The checkpoint has no state for {self.model.names[lost[0]]!r}.")
         states = [saved["state"].get(key, {}) for key in keys]
