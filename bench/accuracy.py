@@ -23,7 +23,7 @@ from bench.harness import Job
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
 BATCH, EPOCHS, DELTA, HELD_OUT = 250, 3, 1e-5, 10_000
 EPSILONS = (2.0, 8.0)
-RATES = (0.0018, 0.0025, 0.0035, 0.005, 0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0.056)
+RATES = (0.0018, 0.0025, 0.0035, 0.005, 0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0.056, 0.08, 0.11)
 TUNING_SEEDS, SEEDS = (100, 101), range(5)
 NOISES = {
     "independent": None,

@@ -404,6 +404,15 @@ def test_autocast_keeps_the_bound(mode, reduction, reach):
     close(clipped_sum(task, range(9), mode, **settings), expected, 0.02)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_autocast_rounds_no_record_past_the_bound(mode):
+    task = mlp(nn.Linear(8, 8).requires_grad_(False))
+    task.model[-1].requires_grad_(False)
+    task.loss = torch.autocast("cpu")(task.loss)
+    for record in range(4):
+        assert float(clipped_sum(task, [record], mode).norm()) == pytest.approx(0.1, rel=1e-4)
+
+
 def test_a_16_bit_mean_keeps_its_scale_or_is_refused():
     task = crowd()
     expected = by_hand(task, range(9), 100.0)

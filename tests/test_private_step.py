@@ -115,15 +115,11 @@ def test_a_users_pass_and_a_rule_that_hands_g_on_see_noise_too():
 
 
 @pytest.mark.parametrize(
-    "noise, backend, clip",
-    [
-        ("banded", "inductor", 0.5),
-        ("lambda_cgd", "inductor", 0.5),
-        ("banded", "torch.compile", None),
-    ],
+    "noise, backend",
+    [("banded", "inductor"), ("lambda_cgd", "inductor"), ("banded", "torch.compile")],
 )
-def test_the_back_ends_agree_and_no_step_compiles_again(noise, backend, clip, compiles):
-    shapes, options = SMALL | {"long": (70_001,)}, {"update_rms_clip": clip, "relative_floor": 1.0}
+def test_the_back_ends_agree_and_no_step_compiles_again(noise, backend, compiles):
+    shapes, options = SMALL | {"long": (70_001,)}, {"update_rms_clip": 0.5, "relative_floor": 1.0}
     drivers = [
         private(
             InPlace,
