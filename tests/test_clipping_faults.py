@@ -5,6 +5,7 @@ the fault there, so that it is known to be one.
 """
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,7 +82,7 @@ def test_a_ghost_loss_in_a_column_is_squeezed(criterion):
 def test_a_ghost_loss_of_any_other_shape_is_refused():
     task = mlp()
     task.y, task.criterion = randn(RECORDS, 3), nn.MSELoss()
-    is_refused(r"shape \[24\]; got \[24, 3\]", task, "ghost")
+    is_refused(r"shape \[rows\]; got 2 axes", task, "ghost")
 
 
 def test_a_ghost_loss_combines_only_with_numbers_and_per_record_terms():
@@ -206,21 +207,21 @@ def test_tokens_flattened_into_rows_are_refused(mode):
         return net.head(net.embed(x).flatten(0, 1)).view(len(x), TOKENS, 3).mean(1)
 
     task = text_task(run, head=nn.Linear(4, 3))
-    is_refused("'embed' saw 24 rows, and 'head' saw 144", task, mode)
+    is_refused("'embed' saw fewer rows than 'head'", task, mode)
     task.model.embed.requires_grad_(False)
     if mode == "hooks":
         assert opacus_shift(task) > 2
-    is_refused("144 rows|shape .144", task, mode)
+    is_refused("more or fewer rows|another length", task, mode)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_rows_must_be_the_batchs_records(mode):
     task = mlp()
     task.loss = lambda model, criterion, x, y: criterion(model(x.repeat(2, 1)), y.repeat(2))
-    is_refused("saw 48 rows, and the batch has 24", task, mode)
+    is_refused("more or fewer rows", task, mode)
     task = bert()
     task.loss = lambda model, criterion, x, y: criterion(model(input_ids=x).logits, y)
-    is_refused("position_embeddings' saw 1 rows.*position_ids", task, mode)
+    is_refused("position_embeddings' saw fewer rows.*position_ids", task, mode)
 
 
 class Centred(nn.Module):
@@ -249,7 +250,7 @@ def test_statistics_of_the_batch_are_refused(mode):
     is_refused("'1' uses the batch's statistics", task, mode, lambda run: run.model.train())
     is_refused("statistics", mlp(nn.BatchNorm1d(8, 1e-5, 0.1, False, False).eval()), mode)
     is_refused("batch_norm in training", mlp(Centred()), mode)
-    is_refused("changed the buffer '1.largest'", mlp(Observer()), mode)
+    is_refused("changed '1.largest'", mlp(Observer()), mode)
     task = text_task(lambda net, x: net.head(net.embed(x).mean(1)), head=nn.Linear(4, 3))
     task.model.embed.requires_grad_(False).max_norm = 0.5
     is_refused("With max_norm", task, mode)
@@ -287,6 +288,8 @@ def token_losses(logits, y):
     [
         lambda criterion, logits, y: criterion(logits.flatten(0, 1), y.flatten()),
         lambda _, logits, y: token_losses(logits, y).sum() / (y >= 0).sum(),
+        lambda criterion, logits, y: criterion(logits[y >= 0], y[y >= 0]),
+        lambda _, logits, y: token_losses(logits, y)[y >= 0].mean(),
     ],
 )
 def test_a_mean_over_the_batchs_tokens_is_refused(loss):
@@ -319,6 +322,8 @@ def test_a_reduction_other_than_the_stated_one_is_refused():
     is_refused("The loss is a mean", task, loss_reduction="sum")
     task.criterion.reduction = "sum"
     is_refused("The loss is a sum", task)
+    task.loss = lambda model, criterion, x, y: 0.02 * criterion(model(x), y) + 1
+    is_refused("The loss is a sum", task)
     task.loss = lambda model, criterion, x, y: criterion(model(x), y) / len(x)
     assert shift(task) < 1.001
 
@@ -327,6 +332,100 @@ def test_a_loss_that_broadcasts_over_records_is_refused():
     task = mlp(outputs=1)
     task.y, task.criterion = task.y.float(), nn.MSELoss()
     is_refused("broadcasts", task)
+    task.criterion = lambda output, y: ((y - output) ** 2).mean()
+    is_refused("broadcasts", task)
+
+
+def test_a_mean_over_a_length_that_varies_is_refused():
+    run = Run(language_task(lambda _, logits, y: token_losses(logits, y).mean()))
+    batches = iter(run.loader)
+    run.step([part[:, :5] for part in next(batches)])
+    with pytest.raises(oc.ConfigurationError, match="each record's own tokens"):
+        run.step([part[:, :6] for part in next(batches)])
+
+
+def test_a_loss_of_several_per_record_terms_is_right():
+    def loss(model, criterion, x, y):
+        terms = criterion(out := model(x), y), out.square().mean(), 0.5 * out.abs().sum() / len(x)
+        return torch.stack(terms).mean() / 2 + out.softmax(1).sum() / out.numel()
+
+    task = mlp()
+    task.loss = loss
+    close(clipped_sum(task, range(9), max_grad_norm=9.0), by_hand(task, range(9), 9.0), 2e-5)
+    assert Run(task).train(3).optimizer.epsilon() > 0
+
+
+def test_no_loss_goes_unchecked():
+    task, weight = mlp(), torch.tensor([1e3, 1.0, 1.0])
+    task.model = Net(lambda net, x: SimpleNamespace(logits=net.inner(x)), inner=task.model)
+    task.loss = lambda model, _, x, y: F.cross_entropy(model(x).logits, y, weight)
+    is_refused("weighted mean", task)
+    task.loss = lambda model, _, x, y: F.cross_entropy(model.inner(x), y, weight)
+    is_refused("could not be checked", task)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (2, 3, 1, 0)])
+def test_images_in_any_memory_layout(mode, order):
+    def loss(model, criterion, x, y):
+        back = torch.tensor(order).argsort().tolist()
+        return criterion(model(x.permute(order).contiguous().permute(back)), y)
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 3, 2), nn.Flatten())
+    task = Task(model, randn(RECORDS, 3, 4, 4), randint(3, RECORDS), loss)
+    expected = by_hand(task, range(9))
+    model.to(memory_format=torch.channels_last)
+    close(clipped_sum(task, range(9), mode), expected, 2e-5)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_ghost_clipping_refuses_a_hook_on_a_gradient(register):
+    def hook(run):
+        getattr(run.bare[0].weight, register)(lambda _: None)
+
+    is_refused("'0.weight' has a hook on its gradient", mlp(), "ghost", hook)
+
+
+def test_ghost_clipping_leaves_no_norms_on_the_model():
+    assert not hasattr(Run(mlp(), "ghost").train().model, "per_sample_gradient_norms")
+
+
+def test_tokens_that_cancel_do_not_hide_a_records_ghost_norm():
+    def pool(net, x):
+        return (net.score(x).softmax(1) * (x - x.mean(1, keepdim=True))).sum(1)
+
+    task = Task(Net(pool, score=nn.Linear(4, 1)), 1e4 + randn(RECORDS, 8, 4), randint(4, RECORDS))
+    nn.init.zeros_(task.model.score.weight)
+    assert max(clipped_sum(task, [record], "ghost").norm() for record in range(8)) < 0.1
+    assert opacus_shift(task, "ghost") > 2
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer, x: layer.counts.data.add_((x > 0).sum()),
+        lambda layer, x: layer.queue[: len(x)].copy_(x),
+        lambda layer, x: layer.shift.copy_(x.mean()),
+        lambda layer, x: setattr(layer, "later", x.mean()),
+    ],
+)
+def test_a_forward_pass_keeps_nothing_in_the_model(write):
+    def run(net, x):
+        net.cache = torch.arange(3.0)
+        if net.writes:
+            write(net, x)
+        return net.inner(x)
+
+    task = mlp()
+    task.model = net = Net(run, inner=task.model)
+    net.register_buffer("counts", torch.zeros((), dtype=torch.int64))
+    net.register_buffer("queue", torch.zeros(20_000, 5))
+    net.register_buffer("later", None)
+    net.register_buffer("cache", None, persistent=False)
+    net.shift, net.writes = nn.Parameter(torch.zeros(()), requires_grad=False), False
+    (started := Run(task).train()).bare.writes = True
+    with pytest.raises(oc.ConfigurationError, match="The forward pass changed"):
+        started.train()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -420,7 +519,7 @@ def test_a_16_bit_mean_keeps_its_scale_or_is_refused():
     close(clipped_sum(task, range(9), max_grad_norm=100.0), expected, 0.05)
     run = Run(task)
     torch.autograd.backward(task.loss(run.model, run.criterion, *next(iter(run.loader))))
-    with pytest.raises(oc.ConfigurationError, match="rounded by the batch's size"):
+    with pytest.raises(oc.ConfigurationError, match="could not be checked"):
         run.optimizer.step()
 
 

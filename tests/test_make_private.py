@@ -77,6 +77,15 @@ def test_opacus_options_pass_through(options):
 
 
 @pytest.mark.parametrize("mode", MODES)
+def test_a_model_that_is_one_layer(mode):
+    task = mlp()
+    task.model = nn.Linear(5, 3)
+    close(clipped_sum(task, range(7), mode), by_hand(task, range(7)), 2e-5)
+    with refused("itself a trained layer"):
+        Run(task, wrap_model=False)
+
+
+@pytest.mark.parametrize("mode", MODES)
 def test_records_along_the_second_axis(mode):
     task = mlp()
     task.x = task.x[:, None].expand(-1, 4, -1) * torch.arange(4.0)[:, None]
@@ -209,13 +218,13 @@ def test_leaving_a_batch_half_way_counts_no_record_twice(mode):
     close(clipped_sum(mlp(), range(9), mode, train=train), by_hand(mlp(), range(9)), 2e-5)
 
 
-def test_a_scheduler_that_counts_physical_batches_is_refused():
+@pytest.mark.parametrize("setting", ["lr", "momentum"])
+def test_a_scheduler_that_counts_physical_batches_is_refused(setting):
     run = Run(mlp())
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.9)
     with drawing(range(9)), split(run) as loader, refused("secret sizes"):
         for batch in loader:
             run.step(batch)
-            scheduler.step()
+            run.optimizer.param_groups[0][setting] += 0.1
 
 
 @pytest.mark.parametrize("mode", MODES)

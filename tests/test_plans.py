@@ -70,6 +70,13 @@ def test_the_multiplier_is_the_least_that_meets_the_target(noise, epsilon):
     assert spent == sorted(spent) and spent[0] == 0 < spent[1] and spent[-1] == found.epsilon()
 
 
+@pytest.mark.parametrize("steps, delta", [(1000, 1.01e-12), (30_000, 3.01e-11)])
+def test_epsilon_is_an_upper_bound_at_the_smallest_delta(steps, delta):
+    sizes = {"records": 10**12, "batch_size": 10**12 - 1, "steps": steps, "delta": delta}
+    exact = gaussian_epsilon(2.0, delta)
+    assert exact <= plan(noise_multiplier=steps**0.5 / 2, **sizes).epsilon() < 1.01 * exact
+
+
 def test_the_default_bands_are_the_square_root_of_a_running_sum():
     c = np.array(banded(12).coefficients)
     assert np.linalg.norm(c) == pytest.approx(1)
@@ -110,6 +117,7 @@ def test_too_little_noise_gives_no_finite_claim():
         (lambda: plan(noise_multiplier=None, epsilon=-1), "above 0"),
         (lambda: plan(delta=1), "below 1"),
         (lambda: plan(delta=1e-20), "at least 1e-12"),
+        (lambda: plan(delta=1e-12, steps=30_000), "at least 3e-11"),
         (lambda: plan(records=6000.5), "records must be an integer"),
         (lambda: plan(steps=0), "steps must be an integer of at least 1"),
         (lambda: plan(batch_size=True), "batch_size must be an integer"),

@@ -130,6 +130,12 @@ def disagree():
             driver.step(clipped(0))
         assert differ(*everyones(seen_noise(private(front, ranks=alone, key=None))))
 
+    driver = private(FRONTS[0], ranks=world, key=None)
+    for _ in range(1 + rank):
+        driver.load(driver.save())
+    with refused("differ in their draws"):
+        driver.step(clipped(0))
+
     driver, other = (private(InPlace, ranks=world, key=None) for _ in range(2))
     other.step(clipped(0)), driver.step(clipped(0))
     resumed = private(InPlace, ranks=world, key=None)

@@ -6,6 +6,7 @@ any failure hands the step to the next back end.
 """
 
 from opake_compile._torch.shortcuts import (
+    has_gradient_hooks,
     in_function_transform,
     in_vmap,
     intercept_randomness,
@@ -15,10 +16,12 @@ from opake_compile._torch.shortcuts import (
     local_tensor,
     outside_torch_compile,
     register_pytree_node,
+    version,
     without_dynamo,
 )
 
 __all__ = [
+    "has_gradient_hooks",
     "in_function_transform",
     "in_vmap",
     "intercept_randomness",
@@ -28,5 +31,6 @@ __all__ = [
     "local_tensor",
     "outside_torch_compile",
     "register_pytree_node",
+    "version",
     "without_dynamo",
 ]

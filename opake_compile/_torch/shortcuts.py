@@ -58,6 +58,16 @@ def is_flat_shard(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
 
 
+def version(tensor: Tensor) -> int:
+    """How often a tensor was written in place, other than through `.data`."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def has_gradient_hooks(param: Tensor) -> bool:
+    """Whether a hook sees a parameter's gradient."""
+    return any(getattr(param, k, None) for k in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
 def local_tensor(dtensor: Any) -> Any:
     """A DTensor's part, without the autograd function that `to_local` goes through."""
     part = getattr(dtensor, "_local_tensor", None)

@@ -18,6 +18,7 @@ from opacus.utils.fast_gradient_clipping_utils import (
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
+from opake_compile import _torch
 from opake_compile.errors import ConfigurationError
 from opake_compile.over_opacus.clipper import Clipped, Clipper
 from opake_compile.over_opacus.watch import Call
@@ -26,6 +27,9 @@ _ONE_BACKWARD = (
     "With ghost clipping each step takes one backward pass, of the loss that make_private's "
     "criterion gives. The model's own loss, or any other, is not clipped."
 )
+# Opacus finds a squared norm as a sum over pairs of tokens. Where those cancel, rounding can take
+# this many of the dtype's epsilons, times the squared sum of the tokens' norms, away from it.
+_ROUNDING = 4
 _USE_HOOKS = "Freeze it, or use grad_sample_mode='hooks'."
 
 
@@ -58,8 +62,14 @@ class Ghost(Clipper):
         rows = watch.rows()
         if losses.shape != (rows,):
             raise ConfigurationError(
-                f"The criterion must give one loss for each record, of shape [{rows}]; got "
-                f"{list(losses.shape)}. Average each record's own tokens or outputs inside it."
+                "The criterion must give one loss for each record, of shape [rows]; got "
+                f"{'another length' if losses.ndim == 1 else f'{losses.ndim} axes'}. Average each "
+                "record's own tokens or outputs inside it."
+            )
+        for param in filter(_torch.has_gradient_hooks, self.params):
+            raise ConfigurationError(
+                f"{watch.names[param]!r} has a hook on its gradient, which would see and change "
+                "the clipped sum before its noise. Remove it, or use grad_sample_mode='hooks'."
             )
         calls, others = self._reached(losses)
         try:
@@ -133,9 +143,12 @@ class Ghost(Clipper):
             elif "_norm_sample" not in vars(param):
                 raise ConfigurationError(
                     f"Opacus gave no norm for {self.watch.names[param]!r}, whose layer took an "
-                    f"input of shape {list(reached[param].input.shape)}. A linear layer may take "
+                    f"input with {reached[param].input.ndim} axes. A linear layer may take "
                     f"three axes at most, and every call must reach the loss. {_USE_HOOKS}"
                 )
+            elif (extent := self.watch.extents.get(param)) is not None:
+                slack = (_ROUNDING * torch.finfo(extent.dtype).eps) ** 0.5 * extent
+                vars(param)["_norm_sample"] = vars(param)["_norm_sample"].hypot(slack)
         norms: Tensor = self.watch.hooks.get_norm_sample()
         return norms
 
@@ -164,7 +177,7 @@ def _arithmetic(name: str) -> Callable[[Loss, Any], Loss]:
         other = other.loss_per_sample if isinstance(other, Loss) else other
         is_per_record = isinstance(other, Tensor) and other.shape == self.loss_per_sample.shape
         if not is_per_record and not isinstance(other, numbers.Real):
-            found = f"shape {list(other.shape)}" if isinstance(other, Tensor) else repr(other)
+            found = "a tensor of another shape" if isinstance(other, Tensor) else repr(other)
             raise ConfigurationError(
                 "A ghost-clipped loss combines only with a number, or with one value for each "
                 f"record; got {found}. A term of the whole batch ties its records together."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import optree
@@ -17,16 +18,21 @@ NARROW = (torch.bfloat16, torch.float16)
 _PER_RECORD = "The loss must be a plain sum or mean of per-record terms."
 _WEIGHTED = (
     f"A weighted mean divides by the batch's total weight, so one record changes the gradients of "
-    f"all. {_PER_RECORD} Take reduction='sum' and loss_reduction='sum', or the .mean() of "
-    "reduction='none'."
+    f"all. {_PER_RECORD} Take reduction='sum' and loss_reduction='sum', or take "
+    "reduction='none' and average over the records."
 )
 _BY_TOKENS = (
     f"This mean divides by a count or a sum over the whole batch, such as its tokens, so one "
     f"record changes the gradients of all. {_PER_RECORD} Take reduction='none', average each "
     "record's own tokens, and then the records."
 )
+_PAIRS = (
+    "The loss broadcasts an output against a target of another shape, which can pair each record "
+    "with every other. Make the shapes equal."
+)
 _DIVIDE_BY_WEIGHTS = ("cross_entropy", "nll_loss", "mse_loss", "l1_loss")
 _BROADCAST = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_ELEMENTWISE = (*_BROADCAST, "mean", "kl_div", "poisson_nll_loss", "gaussian_nll_loss")
 
 
 def check_criterion(criterion: Any, reduction: str, is_ghost: bool) -> None:
@@ -49,10 +55,7 @@ def check_criterion(criterion: Any, reduction: str, is_ghost: bool) -> None:
 def check_call(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
     """Raise for a call of one of torch's losses that ties the records together."""
     if name in _BROADCAST and args[0].shape != args[1].shape:
-        raise ConfigurationError(
-            f"{name} broadcasts an output of shape {list(args[0].shape)} against a target of shape "
-            f"{list(args[1].shape)}, which can pair each record with every other. Make them equal."
-        )
+        raise ConfigurationError(_PAIRS)
     if kwargs["reduction"] == "mean":
         if name in _DIVIDE_BY_WEIGHTS and kwargs.get("weight") is not None:
             raise ConfigurationError(_WEIGHTED)
@@ -70,13 +73,17 @@ class Batch:
 
     Attributes:
         reduction: The `loss_reduction` that was declared.
+        usual: How many terms each record had in the means of earlier batches.
         is_rounded: Gradients pass through 16-bit values on their way to the trained layers.
-        is_summed: The backward pass was of the mean times `rows`.
+        divisors: Those of the loss, if its backward pass was seen.
+        is_summed: That pass was of the mean times `rows`.
     """
 
     reduction: str
+    usual: set[int] = field(default_factory=set)
     rows: int = 0
     is_rounded: bool = False
+    divisors: frozenset[int] | None = None
     is_summed: bool = False
 
     @property
@@ -84,60 +91,113 @@ class Batch:
         """Whether the backward pass must not be of the mean."""
         return self.is_rounded and self.reduction == "mean"
 
+    def check_loss(self) -> None:
+        """Raise unless each sum in a loss is divided as declared: by 1, or by a fixed `k·rows`."""
+        divisors, is_mean = self.divisors or frozenset(), self.reduction == "mean"
+        if (1 in divisors and self.rows > 1) if is_mean else divisors - {1}:
+            raise ConfigurationError(
+                f"The loss is a {'sum' if is_mean else 'mean'}, and loss_reduction is "
+                f"{self.reduction!r}, so each record's gradient would depend on the batch's size. "
+                "Make them the same."
+            )
+        if is_mean and self.rows > 1:
+            terms = {divisor // self.rows for divisor in divisors}
+            if any(d % self.rows for d in divisors) or not (
+                terms <= self.usual or terms >= self.usual
+            ):
+                raise ConfigurationError(_BY_TOKENS)
+            self.usual |= terms
+
+    def scaled(self, divisors: frozenset[int], factor: float) -> frozenset[int]:
+        """The divisors after a product with a number, which may turn a sum into a mean or back."""
+        if self.reduction == "sum":
+            return frozenset({1}) if factor == self.rows else divisors
+        count = round(1 / factor) if 1e-15 < factor <= 1 else 0
+        is_count = count and count % max(self.rows, 1) == 0 and math.isclose(count * factor, 1)
+        return frozenset(count if is_count and d == 1 else d for d in divisors)
+
 
 class Watched(Tensor):
     """A model's output on its way to the loss, which is computed where no hook can see it.
 
     Attributes:
-        reduced_by: "sum" or "mean", if that is what has just made this one number.
+        divisors: For each sum over the batch that went into it, what that was divided by.
     """
 
     batch: Batch
-    reduced_by: str | None
+    divisors: frozenset[int]
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
         arguments: Any = (args, kwargs)
         leaves: list[Any] = optree.tree_leaves(arguments)
         watched = [leaf for leaf in leaves if type(leaf) is Watched]
-        batch, reduced_by = watched[0].batch, watched[0].reduced_by
-        if name == "backward" and reduced_by not in (None, batch.reduction):
-            raise ConfigurationError(
-                f"The loss is a {reduced_by}, and loss_reduction is {batch.reduction!r}, so each "
-                "record's gradient would depend on the batch's size. Make them the same."
-            )
-        if reduced_by and name in ("div", "div_") and isinstance(args[-1], Tensor):
-            raise ConfigurationError(_BY_TOKENS)
+        batch, divisors = watched[0].batch, frozenset().union(*(t.divisors for t in watched))
         for tensor in watched:
             tensor.__class__ = Tensor  # type: ignore[assignment]
         try:
-            if func is Tensor.backward and batch.needs_sum and args[0].dtype not in NARROW:
-                batch.is_summed, args = True, (args[0] * batch.rows, *args[1:])
-            if name == "__reduce_ex__":  # a checkpoint that holds the loss holds a plain tensor
+            if func is Tensor.backward:
+                batch.divisors = divisors
+                if batch.needs_sum and not is_narrow(args[0]):
+                    batch.is_summed, args = True, (args[0] * batch.rows, *args[1:])
+            elif name == "reduce_ex":  # a checkpoint that holds the loss holds a plain tensor
                 args = (args[0].detach(), *args[1:])
-            return call(func, args, kwargs, batch)
+            elif name in ("sub", "mul", "div") and len(args) == 2:
+                divisors = _after_arithmetic(name, args[0], args[1], divisors, batch)
+            return call(func, args, kwargs, batch, divisors)
         finally:
             for tensor in watched:
                 tensor.__class__ = Watched
 
 
-def call(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], batch: Batch) -> Any:
+def _after_arithmetic(
+    name: str, left: Any, right: Any, divisors: frozenset[int], batch: Batch
+) -> frozenset[int]:
+    if isinstance(left, Tensor) and isinstance(right, Tensor):
+        if name == "div" and divisors and left.ndim == 0:
+            raise ConfigurationError(_BY_TOKENS)
+        rows = batch.rows
+        if name == "sub" and rows > 1 and {left.shape, right.shape} == {(rows, 1), (rows,)}:
+            raise ConfigurationError(_PAIRS)
+    elif name != "sub" and divisors and isinstance(right, (int, float)) and right:
+        return batch.scaled(divisors, right if name == "mul" else 1 / right)
+    return divisors
+
+
+def _divisor(name: str, reduction: str, x: Tensor, rows: int) -> int:
+    """What a reduction of `x` divides by. Losses that are not named here take the rows."""
+    if reduction != "mean":
+        return 1 if reduction == "sum" else len(x)
+    if name in ("cross_entropy", "nll_loss") and x.ndim > 1:
+        return x.numel() // x.shape[1]
+    return x.numel() if name in _ELEMENTWISE or name.startswith("binary_cross") else rows
+
+
+def call(
+    func: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any],
+    batch: Batch,
+    divisors: frozenset[int] = frozenset(),
+) -> Any:
     """Check and make a call, and watch its result, which may still become the loss."""
     name = getattr(func, "__name__", "")
     if "reduction" in kwargs:
         check_call(name, args, kwargs)
     reduction = kwargs.get("reduction", name)
-    if batch.needs_sum and reduction in ("sum", "mean", "batchmean"):
+    reduces = reduction in ("sum", "mean", "batchmean")
+    if reduces and batch.needs_sum:
         arguments: Any = (args, kwargs)
         widened: Any = optree.tree_map(lambda x: x.float() if is_narrow(x) else x, arguments)
         args, kwargs = widened
     result = func(*args, **kwargs)
     batch.is_rounded |= is_narrow(result) and result.requires_grad
-    is_reduced = type(result) is Tensor and result.ndim == 0 and reduction in ("sum", "mean")
-    watch(result, batch, reduction if is_reduced else None)
+    if reduces and not divisors and args and type(result) is Tensor and result.ndim == 0:
+        divisors = frozenset({_divisor(name, reduction, args[0], batch.rows)})
+    watch(result, batch, divisors)
     return result
 
 
@@ -146,12 +206,15 @@ def is_narrow(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in NARROW
 
 
-def watch(value: Any, batch: Batch, reduced_by: str | None = None) -> None:
+def watch(value: Any, batch: Batch, divisors: frozenset[int] = frozenset(), depth: int = 5) -> None:
     """Turn each differentiable tensor in an output into a `Watched`, where it stands."""
     if type(value) is Tensor and value.grad_fn is not None:
-        vars(value).update(batch=batch, reduced_by=reduced_by)
+        vars(value).update(batch=batch, divisors=divisors)
         value.__class__ = Watched
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif depth and not callable(value) and not isinstance(value, Tensor):
+        items = (
+            value if isinstance(value, (Mapping, list, tuple)) else getattr(value, "__dict__", ())
+        )
+        for item in items.values() if isinstance(items, Mapping) else items:
             if not isinstance(item, (int, float)):
-                watch(item, batch)
+                watch(item, batch, divisors, depth - 1)

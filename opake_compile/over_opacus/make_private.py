@@ -87,7 +87,7 @@ def make_private(
     groups = models.parameter_groups(bare, params)
     trained = [p for group in groups for _, p in group["params"] if p.requires_grad]
     bound = Bound(max_grad_norm, len(trained) if clipping == "per_layer" else None)
-    models.check(bare, is_ghost)
+    models.check(bare, is_ghost, wrap_model)
     records, batch_size = loaders.sizes(loader)
     epoch = max(1, round(records / batch_size))
     plan = plans.plan(

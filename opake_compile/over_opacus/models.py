@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.over_opacus.watch import check_statistics, sixteen_bits
+from opake_compile.over_opacus.statistics import check_statistics
+from opake_compile.over_opacus.watch import sixteen_bits
 from opake_compile.runtime.sharding import is_dtensor
 
 
@@ -60,7 +61,7 @@ def parameter_groups(model: nn.Module, params: Iterable[Any] | None) -> list[dic
     return result
 
 
-def check(model: nn.Module, is_ghost: bool) -> None:
+def check(model: nn.Module, is_ghost: bool, is_wrapped: bool) -> None:
     """Raise for a model whose records Opacus would not keep apart or would not bound."""
     owners: dict[Tensor, str] = {}
     for name, module in model.named_modules():
@@ -85,6 +86,11 @@ def check(model: nn.Module, is_ghost: bool) -> None:
                 raise sixteen_bits(own, param)
             if param.requires_grad and is_ghost:
                 _check_for_ghost(module, own, owners.setdefault(param, own))
+    if not (is_wrapped or is_ghost) and any(p.requires_grad for p in model.parameters(False)):
+        raise ConfigurationError(
+            "With wrap_model=False, the loss of a model that is itself a trained layer cannot be "
+            "checked. Put it in a torch.nn.Sequential."
+        )
     if not model.training:
         raise ConfigurationError("The model is in eval mode. Call model.train() first.")
     for error in [*ModuleValidator.validate(model), *GradSampleModule.validate(model)]:

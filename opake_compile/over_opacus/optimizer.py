@@ -100,15 +100,16 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
             is_last = not (batches.skips and batches.skips[0])
             if whole.rows != max(records, 1) if is_last else whole.rows >= records:
                 raise ConfigurationError(
-                    f"The trained layers saw {whole.rows} rows, and the batch has {records} "
-                    "records. Each layer must see one row for each record of the loader's batch: "
-                    "flatten no tokens into rows, drop or repeat no records, and check batch_first."
+                    "The trained layers saw more or fewer rows than the batch has records. Each "
+                    "must see one row for each record of the loader's batch: flatten no tokens "
+                    "into rows, drop or repeat no records, and check batch_first."
                 )
+            watch.batch.check_loss()
             del batches.skips[:1]
             if is_last:
                 self._step(whole if records else whole._replace(sums=[None] * len(whole.sums)))
             else:
-                self._partial = whole
+                self._partial, self._settings = whole, self._read_settings(whole)
         finally:
             self._clipper.clear()
         if is_last and self.step_hook is not None:
@@ -117,13 +118,11 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def _with_earlier_parts(self, part: Clipped) -> Clipped:
         earlier, self._partial = self._partial, None
-        settings = [part.bound, *(_plain(group.get("lr")) for group in self.param_groups)]
         if earlier is None:
-            self._settings = settings
             return part
-        if settings != self._settings:
+        if self._settings != self._read_settings(part):
             raise ConfigurationError(
-                "lr or max_grad_norm changed between two parts of one batch. A scheduler that "
+                "A setting changed between two parts of one batch. A scheduler that "
                 "steps with each physical batch counts them, and would publish the batches' "
                 "secret sizes. Step it once an epoch, or give the rule lr= as a function of the "
                 "step."
@@ -133,6 +132,10 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
             for a, b in zip(earlier.sums, part.sums, strict=True)
         ]
         return Clipped(sums, earlier.rows + part.rows, part.bound)
+
+    def _read_settings(self, part: Clipped) -> list[Any]:
+        values = [v for group in self.param_groups for k, v in group.items() if k != "params"]
+        return [part.bound, *(v.tolist() if isinstance(v, Tensor) else v for v in values)]
 
     def _step(self, whole: Clipped) -> None:
         clipper, sums = self._clipper, whole.sums
@@ -154,7 +157,3 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         )
 
     pre_step = clip_and_accumulate = add_noise = scale_grad = add_param_group = _refuse
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) else value

@@ -38,11 +38,11 @@ class PerRecord(Clipper):
                 "whatever its loss, with no zero_grad between the two."
             )
         rows, batch = self.watch.rows(), self.watch.batch
-        if batch.needs_sum and not batch.is_summed:
+        if batch.divisors is None or (batch.needs_sum and not batch.is_summed):
             raise ConfigurationError(
-                "With 16-bit activations, a mean's gradients are rounded by the batch's size. Call "
-                "loss.backward() on a float32 loss of the tensors that the model returns, or sum "
-                "the loss and pass loss_reduction='sum'."
+                "The loss could not be checked. Call the model itself, and not a part or another "
+                "method of it; compute the loss from the tensors that it returns; and call "
+                "loss.backward()."
             )
         # Flat, since Opacus would take a 0-d parameter's norm over all records; and wide, since
         # it would take a 16-bit norm in 16 bits.

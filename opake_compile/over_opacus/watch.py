@@ -17,12 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.over_opacus import losses
-
-_NO_STATISTICS = (
-    "which ties each record to the others, or stores it without noise. Use GroupNorm or "
-    "LayerNorm, or freeze the layer and call its eval() after each model.train()."
-)
-_LARGEST_STATISTIC = 1 << 16  # larger buffers are masks, tables and quantized weights
+from opake_compile.over_opacus.statistics import NO_STATISTICS, Snapshot, check_statistics
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,17 +39,9 @@ class Call:
     sources: tuple[Node, ...] = ()
 
 
-def check_statistics(name: str, module: nn.Module, *_: Any) -> None:
-    """Raise if a module of torch's, as it is set now, uses or updates statistics of its batch."""
-    is_batch_norm = "BatchNorm" in type(module).__name__
-    keeps = getattr(module, "running_mean", None) is not None
-    if (keeps and module.training) or (is_batch_norm and not keeps):
-        raise ConfigurationError(f"{name!r} uses the batch's statistics, {_NO_STATISTICS}")
-    for option in ("max_norm", "scale_grad_by_freq"):
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and getattr(module, option):
-            raise ConfigurationError(
-                f"With {option}, {name!r} depends on which tokens the batch holds. Leave it off."
-            )
+def _contiguous(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Opacus takes the wrong patches of a channels-last image, and fails on expanded ids."""
+    return tuple(x.contiguous() for x in args)
 
 
 class _Functions(TorchFunctionMode):
@@ -68,7 +55,7 @@ class _Functions(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.batch_norm and kwargs["training"]:
-            raise ConfigurationError(f"The model calls batch_norm in training, {_NO_STATISTICS}")
+            raise ConfigurationError(f"The model calls batch_norm in training, {NO_STATISTICS}")
         if self.checks_loss and "reduction" in kwargs:
             return losses.call(func, args, kwargs, self.batch)
         result = func(*args, **kwargs)
@@ -106,6 +93,7 @@ class Watch:
     Attributes:
         hooks: Opacus's wrapper of the model, or its hooks alone.
         names: The name of each trained parameter.
+        extents: For a linear layer on tokens, each record's sum of its tokens' gradient norms.
     """
 
     def __init__(self, model: nn.Module, hooks: Any, is_ghost: bool, reduction: str) -> None:
@@ -114,6 +102,7 @@ class Watch:
             p: name for name, p in model.named_parameters() if p.requires_grad
         }
         self.calls: list[Call] = []
+        self.extents: dict[Tensor, Tensor] = {}
         self.batch, self._is_paused = losses.Batch(reduction), False
         vars(hooks)["rearrange_grad_samples"] = self._rearranged
         names = {module: name or "the model" for name, module in model.named_modules()}
@@ -128,52 +117,41 @@ class Watch:
                 check = functools.partial(check_statistics, name)
                 handles.append(module.register_forward_pre_hook(check))
         for layer in self._layers:
+            if type(layer) in (nn.Conv2d, nn.Embedding):
+                handles.append(layer.register_forward_pre_hook(_contiguous))
             if is_ghost:
                 handles.append(layer.register_forward_pre_hook(self._widen))
                 handles.append(_Around(layer, self._run_layer))
             handles.append(layer.register_forward_hook(self._note, prepend=True, with_kwargs=True))
         handles.append(_Around(model, self._run_model))
+        if model in self._layers and not is_ghost:  # its backward hook replaces its output
+            handles.append(hooks.register_forward_hook(self._watch_output))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"calls": []}
+        return vars(self) | {"calls": [], "extents": {}}
 
     def _run_model(self, model: nn.Module, forward: Callable[[], Any]) -> Any:
         if self._is_paused or not (model.training or torch.is_grad_enabled()):
             return forward()
         if self._records(model):
             self.check_trained()
-        buffers = {
-            name: buffer.clone()
-            for name, buffer in model.named_buffers()
-            if buffer.is_floating_point() and buffer.numel() <= _LARGEST_STATISTIC
-        }
+        before = Snapshot(model)
         checks_loss = self._records(model) and not self.is_ghost
         with _Functions(self.batch, checks_loss):
             output = forward()
-        self._check_buffers(buffers)
+        before.check()
         if checks_loss:
             losses.watch(output, self.batch)
         return output
 
-    @torch.no_grad()
-    def _check_buffers(self, before: dict[str, Tensor]) -> None:
-        changed = []
-        for name, old in before.items():
-            new = self.model.get_buffer(name)
-            if new.shape == old.shape and not torch.allclose(new, old, 0, 0, equal_nan=True):
-                new.copy_(old)
-                changed.append(name)
-        if changed:
-            raise ConfigurationError(
-                f"The forward pass changed the buffer {changed[0]!r}, {_NO_STATISTICS}"
-            )
+    def _watch_output(self, wrapper: nn.Module, args: Any, output: Any) -> None:
+        if self._records(self.model):
+            losses.watch(output, self.batch)
 
     def _widen(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         param = next(layer.parameters())
         is_autocast = self._records(layer) and torch.is_autocast_enabled(param.device.type)
         self.batch.is_rounded |= is_autocast
-        if isinstance(layer, nn.Embedding):  # Opacus's norm fails on ids that were expanded
-            return tuple(ids.contiguous() for ids in args)
         return tuple(
             x.to(param.dtype)
             if is_autocast and isinstance(x, Tensor) and x.is_floating_point()
@@ -192,7 +170,13 @@ class Watch:
         """Opacus undoes a mean here, which it must not do for a pass that began from the sum."""
         if self.batch.is_summed:
             details["loss_reduction"] = "sum"
-        return type(self.hooks).rearrange_grad_samples(self.hooks, **details)
+        inputs, backprops = type(self.hooks).rearrange_grad_samples(self.hooks, **details)
+        layer = details["module"]
+        if self.is_ghost and type(layer) is nn.Linear and backprops.ndim == 3:
+            lengths = backprops.norm(dim=2)
+            self.extents[layer.weight] = (lengths * inputs[0].norm(dim=2)).sum(1)
+            self.extents[layer.bias] = lengths.sum(1)
+        return inputs, backprops
 
     def _records(self, layer: nn.Module) -> bool:
         return layer.training and torch.is_grad_enabled() and not self._is_paused
@@ -229,10 +213,10 @@ class Watch:
         for call in self.calls:
             if call.rows != last.rows:
                 raise ConfigurationError(
-                    f"The layer {call.name!r} saw {call.rows} rows, and {last.name!r} saw "
-                    f"{last.rows}. Each trained layer must see one row for each record: flatten "
-                    "no tokens into rows, give position_ids a row for each record, or freeze the "
-                    "layer. Evaluate under torch.no_grad()."
+                    f"The layer {call.name!r} saw {'more' if call.rows > last.rows else 'fewer'} "
+                    f"rows than {last.name!r}. Each trained layer must see one row for each "
+                    "record: flatten no tokens into rows, give position_ids a row for each record, "
+                    "or freeze the layer. Evaluate under torch.no_grad()."
                 )
         return last.rows
 
@@ -268,7 +252,10 @@ class Watch:
 
     def clear(self) -> None:
         """Forget the calls, and what Opacus still holds of those that never reached the loss."""
-        self.calls, self.batch = [], losses.Batch(self.reduction)
+        self.calls, self.extents = [], {}
+        self.batch = losses.Batch(self.reduction, self.batch.usual)
+        if self.is_ghost:
+            self.hooks.per_sample_gradient_norms = None
         for layer in self._layers:
             vars(layer).pop("activations", None)
             vars(layer).pop("max_batch_len", None)

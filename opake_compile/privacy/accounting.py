@@ -9,7 +9,8 @@ from typing import NamedTuple
 from opake_compile.errors import ConfigurationError
 
 SMALLEST_DELTA = 1e-12
-"""The accountant drops tails of 1e-15, and its transforms round at about that size."""
+ROUNDING = 1e-16
+"""What is set aside of δ for each release, since the accountant's transforms round either way."""
 
 _LEAST_NOISE, _MOST_NOISE = 0.02, 1e6
 
@@ -46,7 +47,9 @@ def epsilon(releases: Releases, multiplier: float, delta: float) -> float:
     accountant = dp_accounting.pld.PLDAccountant(
         dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE, _grid(multiplier, releases.rate)
     )
-    return float(accountant.compose(event, releases.times).get_epsilon(delta))
+    return float(
+        accountant.compose(event, releases.times).get_epsilon(delta - releases.times * ROUNDING)
+    )
 
 
 def noise_multiplier(releases: Releases, target: float, delta: float) -> float:

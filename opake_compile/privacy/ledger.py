@@ -225,6 +225,7 @@ class Ledger:
         shared = {
             "checkpoint": (entries.run, step, entries.last_key),
             "source of batches": self._in_hand,
+            "draws, after unequal numbers of loads": _derived(self._secret.hex(), "digest"),
             "max_norm": max_norm,
             "parameters' names": names,
             "gradients": gradients,

@@ -52,7 +52,12 @@ class Plan:
                 "ranks must be a process group that this rank is in, such as "
                 f"torch.distributed.group.WORLD; got {self.ranks!r}."
             )
-        self.noise.sampling(self.records, self.batch_size)
+        least = 10 * accounting.ROUNDING * self.noise.releases(self.sampling, self.steps).times
+        if self.delta < least:
+            raise ConfigurationError(
+                f"Over {self.steps:,} steps, delta must be at least {least:.2g}, or the "
+                f"accountant's rounding would matter; got {self.delta}."
+            )
 
     def __deepcopy__(self, memo: Any) -> Plan:
         return self  # it never changes, and may hold a process group
