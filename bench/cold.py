@@ -1,4 +1,4 @@
-"""The first step with an empty cache, in a new process each time, and compiles after it."""
+"""The first step with an empty cache and a warm one, in a new process each time."""
 
 from __future__ import annotations
 
@@ -36,16 +36,19 @@ def _first_step(leaves: int, device: str) -> tuple[float, int]:
 
 
 def run(job: Job) -> None:
-    """The first step with an empty cache, beside a trivial `torch.compile`."""
+    """The first step with an empty cache and with a warm one, beside a trivial `torch.compile`."""
     for leaves in (0, 20, 2000):
+        name = f"adamw, {leaves} leaves" if leaves else "torch.compile(lambda x: x + 1)"
         with tempfile.TemporaryDirectory() as cache:
             # Inductor keeps its precompiled header under TMPDIR, whatever its cache is.
             env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
             command = [sys.executable, "-m", "bench.cold", str(leaves), str(job.device)]
-            seconds, compiles = subprocess.check_output(command, env=env, text=True).split()
-        name = f"adamw, {leaves} leaves" if leaves else "torch.compile(lambda x: x + 1)"
-        text = f"{float(seconds):9.1f} s, then {compiles} compiles as lr, betas and σ change"
-        job.report(name, text, seconds=float(seconds), compiles=int(compiles))
+            for kind in ("cold", "warm"):
+                seconds, compiles = subprocess.check_output(command, env=env, text=True).split()
+                text = (
+                    f"{float(seconds):9.2f} s, then {compiles} compiles as lr, betas and σ change"
+                )
+                job.report(f"{name}, {kind}", text, seconds=float(seconds), compiles=int(compiles))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 import torchopt
 
 import opake_compile as oc
-from bench.harness import SIGMA, Params
+from bench.harness import SIGMA, Job, Params, state_bytes
 
 Step = Callable[[], Any]
 CORRECTED = {"noise_bias_correction": True}
@@ -83,3 +83,11 @@ def foreach_clip21(params: Params, lr: float, beta: float, tau: float, stddev: f
         torch._foreach_add_(weights, shared, alpha=-lr)
 
     return step
+
+
+def memory(job: Job, name: str, opt: Any, params: Params, **given: Any) -> None:
+    """The peak of a new optimizer's first steps. Its kernels exist, so no compiler runs."""
+    optimizer = oc.compile(opt, params)
+    step = functools.partial(optimizer.step, **given or {"noise_stddev": SIGMA})
+    extra = (job.peak_growth(lambda: (step(), step())) - state_bytes(optimizer)) / 2**20
+    job.report(f"{name}: peak memory", f"{extra:9.1f} MB beyond the state", mb=extra)

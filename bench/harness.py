@@ -19,6 +19,7 @@ import torch
 from opake_compile.cli.models import MODELS
 
 Params = dict[str, torch.Tensor]
+_HEAD_START = 50_000_000  # cycles of the GPU's clock, or some 25 ms
 
 
 @dataclass
@@ -52,18 +53,25 @@ class Job:
                 file.write(json.dumps(row) + "\n")
 
     def timed(self, step: Callable[[], Any]) -> float:
-        """Seconds for one call. On a GPU, the longer of the device's time and the host's."""
-        if self.device.type != "cuda":
-            start = time.perf_counter()
-            step()
-            return time.perf_counter() - start
-        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize(self.device)
-        before.record()
+        """Seconds for one call. On a GPU, the longer of the host's time and the device's."""
+        return max(self._host_and_device(step))
+
+    def _host_and_device(self, step: Callable[[], Any]) -> tuple[float, float]:
+        """The device sleeps while the host issues the step, so it never waits for the host."""
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda.synchronize(self.device)
+            torch.cuda._sleep(_HEAD_START)
+            before.record()
+        start = time.perf_counter()
         step()
+        host = time.perf_counter() - start
+        if not on_gpu:
+            return host, 0.0
         after.record()
         after.synchronize()
-        return before.elapsed_time(after) / 1e3
+        return host, before.elapsed_time(after) / 1e3
 
     def race(
         self, steps: dict[str, Callable[[], Any]], moved: dict[str, int] | None = None
@@ -95,6 +103,10 @@ class Job:
             rate = moved[name] / median / 1e9 if moved and name in moved else None
             text = f"{median * 1e3:9.2f} ms [{low * 1e3:.2f}, {high * 1e3:.2f}]  ×{ratio:.2f}"
             text += f"  {rate:.1f} GB/s" if rate else ""
+            if self.device.type == "cuda":
+                parts = zip(*(self._host_and_device(steps[name]) for _ in range(9)), strict=True)
+                host, device = (statistics.median(part) * 1e3 for part in parts)
+                text += f"  host {host:.2f} ms, device {device:.2f} ms"
             text += f"  first step {first[name]:.1f} s"
             self.report(name, text, ms=median * 1e3, ratio=ratio, gb_per_s=rate, first=first[name])
         return ratios

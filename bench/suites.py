@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import functools
-import secrets
 from collections.abc import Callable
 from typing import Any
 
 import opake.optimizers
 import torch
-from opake_compile.runtime.noise import fill
 
 import opake_compile as oc
-from bench import cold, sharded
-from bench.contenders import CORRECTED, FUSED, foreach_clip21, functional, fused, in_place, peer
-from bench.harness import SIGMA, Job, must_move, state_bytes
+from bench import accuracy, cold, leaves, private, published, sharded, whole_step
+from bench.contenders import (
+    CORRECTED,
+    FUSED,
+    foreach_clip21,
+    functional,
+    fused,
+    in_place,
+    memory,
+    peer,
+)
+from bench.harness import SIGMA, Job, must_move
 
 RULES: dict[str, Callable[[Any], Any]] = {
     "sgd": lambda library: library.sgd(1e-3, momentum=0.9),
@@ -27,15 +34,8 @@ RULES: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _memory(job: Job, name: str, opt: Any, params: Any) -> None:
-    """The peak of a new optimizer's first steps. Its kernels exist, so no compiler runs."""
-    step, optimizer = in_place(opt, params)
-    extra = (job.peak_growth(lambda: (step(), step())) - state_bytes(optimizer)) / 2**20
-    job.report(f"{name}: peak memory", f"{extra:9.1f} MB beyond the state", mb=extra)
-
-
 def adamw(job: Job) -> None:
-    """Corrected AdamW in place, with and without the RMS clip and a scheduler."""
+    """Corrected AdamW in place, plain and with the RMS clip, the guards or a scheduler."""
     params = job.parameters()
     yardstick, opt = fused(params), oc.optimizers.adamw(**CORRECTED)
     optimizer = oc.compile(opt, params)
@@ -45,6 +45,9 @@ def adamw(job: Job) -> None:
         "ours": in_place(opt, params)[0],
         "ours, update_rms_clip": in_place(
             oc.optimizers.adamw(**CORRECTED, update_rms_clip=1.0), params
+        )[0],
+        "ours, both guards": in_place(
+            oc.optimizers.adamw(**CORRECTED, grad_norm_clip=1.0, skip_nonfinite=True), params
         )[0],
         "ours, under OneCycleLR": lambda: (optimizer.step(noise_stddev=SIGMA), scheduler.step()),
     }
@@ -56,7 +59,7 @@ def adamw(job: Job) -> None:
             2 * source.nbytes,
         )
     job.race(steps, moved)
-    _memory(job, "ours", opt, params)
+    memory(job, "ours", opt, params)
     if job.peers:  # in a race of their own, since they would leave the first one few rounds
         job.race({"ours": steps["ours"], **{name: peer(name, params) for name in job.peers}})
 
@@ -86,17 +89,18 @@ def rules(job: Job) -> None:
         job.report(f"{name}: summary", text, per_byte=per_byte, gain=gain)
         del steps, step, optimizer
         if name == "adafactor":
-            _memory(job, name, RULES[name](oc.optimizers), params)
+            memory(job, name, RULES[name](oc.optimizers), params)
 
 
 def noise(job: Job) -> None:
-    """`oc.gaussian`'s generator beside `normal_`, and Clip21-SGD2M beside a hand-written one."""
+    """`oc.gaussian` beside `normal_`, and Clip21-SGD2M beside a hand-written one."""
     params = job.parameters()
     tensors = [torch.zeros_like(param) for param in params.values()]
+    only_noise = oc.rule(lambda g, p, state: oc.gaussian(g, 1.0))
     job.race(
         {
             "Tensor.normal_": lambda: [tensor.normal_() for tensor in tensors],
-            "oc.gaussian": lambda: [fill(tensor, secrets.token_bytes(32)) for tensor in tensors],
+            "a step that adds oc.gaussian": oc.compile(only_noise(), params).step,
         }
     )
     ours = oc.compile(oc.optimizers.clip21_sgd2m(1e-3, 0.5, 0.5, 1.0, 0.01), params)
@@ -121,12 +125,21 @@ def rounding(job: Job) -> None:
 
 _ALL = ("gpt2", "resnet50", "lora")
 SUITES: dict[str, tuple[Callable[[Job], None], tuple[str, ...]]] = {
-    "adamw": (adamw, _ALL),
+    "adamw": (adamw, (*_ALL, "mlp")),
+    "leaves": (leaves.run, ("lora",)),
     "functional": (pure, _ALL),
     "rules": (rules, _ALL),
     "noise": (noise, ("gpt2",)),
     "rounding": (rounding, ("gpt2",)),
     "sharded": (sharded.run, ("gpt2",)),
     "compile": (cold.run, ("lora",)),
+    "private": (private.run, ("gpt2", "lora")),
+    "bands": (private.run_bands, ("gpt2",)),
+    "whole_step": (whole_step.run, ("minilm",)),
+    "accuracy": (accuracy.run, ("fashion-mnist",)),
+    "muon": (published.run_muon, ("gpt2",)),
+    "prodigy": (published.run_prodigy, ("resnet50",)),
+    "soap": (published.run_soap, ("gpt2",)),
+    "weight_ema": (published.run_weight_ema, ("gpt2",)),
 }
 """Each suite, with the models that it runs on by default."""

@@ -6,8 +6,12 @@ import torch
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, no_sync, tensors
 from opake_compile.optimizers import adamw, clip21_sgd2m, sgd
+from table import EVERYTHING_ON
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("error:opake_compile"),
+]
 GPU = torch.device("cuda")
 SHAPES = {"bias": (7,), "odd": (401, 333), **{f"w{at}": (512, 256 + 16 * at) for at in range(11)}}
 OPTIONS = {"update_rms_clip": 0.5, **CORRECTED}
@@ -29,8 +33,9 @@ def test_lr_and_sigma_as_device_tensors(front):
     lr, sigma = torch.tensor([0.1, 0.5], dtype=torch.float64, device=GPU)
     ours = front(adamw(lr, **OPTIONS), on_gpu(tensors(0, SHAPES)))
     grads = [on_gpu(tensors(step + 1, SHAPES)) for step in range(3)]
+    ours.step(grads[0], noise_stddev=sigma)  # it compares each new kernel with eager
     with no_sync(GPU):
-        for step in grads:
+        for step in grads[1:]:
             ours.step(step, noise_stddev=sigma)
     close(ours.params, expected(3))
 
@@ -75,6 +80,73 @@ def test_a_leaf_of_more_than_2_to_the_31_elements():
 
 def test_noise_is_drawn_on_the_device():
     ours = InPlace(clip21_sgd2m(1.0, 1.0, 1.0, 1.0, 2.0), [torch.zeros(10**6, device=GPU)])
+    ours.step([torch.zeros(10**6, device=GPU)])
+    assert ours.params[0].std().item() == pytest.approx(2, rel=0.01)
     with no_sync(GPU):
         ours.step([torch.zeros(10**6, device=GPU)])
-    assert ours.params[0].std().item() == pytest.approx(2, rel=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-7)])
+@pytest.mark.parametrize("case", EVERYTHING_ON, ids=str)
+def test_many_chunks_odd_lengths_and_unaligned_addresses(case, dtype, tolerance):
+    def unaligned(tensor):
+        return torch.cat([tensor.flatten()[:1], tensor.flatten()]).to(GPU)[1:].view(tensor.shape)
+
+    def place(tree):
+        return on_gpu(tree) | {name: unaligned(tree[name]) for name in ("odd", "w1")}
+
+    params, reference = place(tensors(0, SHAPES, dtype)), tensors(0, SHAPES, dtype)
+    ours = oc.compile(case.make(oc.optimizers), params)
+    theirs = oc.compile(case.make(oc.optimizers, **EAGER), reference)
+    for step in range(3):  # the signal dominates, so no coordinate sits where v = φ
+        grads = {name: 5 + grad for name, grad in tensors(step + 1, SHAPES, dtype).items()}
+        ours.step(grads=place(grads), noise_stddev=0.5)
+        theirs.step(grads=grads, noise_stddev=0.5)
+    close(params, reference, tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:.*not private")
+@pytest.mark.parametrize("noise", [None, oc.privacy.banded(3), oc.privacy.lambda_cgd(0.5)])
+def test_a_private_step_draws_the_cpus_noise(noise):
+    plan = oc.privacy.plan(
+        records=90, batch_size=3, steps=4, delta=0.1, noise_multiplier=1.0, noise=noise
+    )
+    results = []
+    for place in (on_gpu, dict):
+        ours = InPlace(sgd(1.0, privacy=plan, key=1), place(tensors(0, SHAPES, torch.float32)))
+        for step in range(4):
+            ours.step(place(tensors(step, SHAPES, torch.float32)), max_norm=1.0)
+        results.append(ours.params)
+    close(*results, 1e-4)
+
+
+def test_a_skip_reads_nothing_back():
+    ours = InPlace(adamw(0.1, skip_nonfinite=True, **OPTIONS), on_gpu(tensors(0, SHAPES)))
+    grads = [on_gpu(tensors(step + 1, SHAPES)) for step in range(3)]
+    grads.insert(1, grads[0] | {"odd": grads[0]["odd"] / 0})
+    ours.step(grads[0], noise_stddev=0.5)
+    with no_sync(GPU):
+        for step in grads[1:]:
+            ours.step(step, noise_stddev=0.5)
+    close(ours.params, expected(3))
+
+
+def test_capture_is_refused():
+    ours, grads = InPlace(sgd(1.0), on_gpu(tensors(0, SHAPES))), on_gpu(tensors(1, SHAPES))
+    ours.step(grads)
+    with (
+        pytest.raises(oc.ConfigurationError, match="CUDA graph"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        ours.step(grads)
+
+
+def test_saving_and_loading_take_little_of_the_devices_memory():
+    ours = InPlace(adamw(), on_gpu(tensors(0, SHAPES)))
+    ours.step(on_gpu(tensors(1, SHAPES)))
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    ours.load(ours.save())
+    assert (
+        torch.cuda.max_memory_allocated() - held < sum(p.nbytes for p in ours.params.values()) / 2
+    )

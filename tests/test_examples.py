@@ -59,4 +59,4 @@ def test_the_comparison_of_corrections():
 
 def test_the_benchmark_runs():
     out = python("-m", "bench", "adamw", "--models", "mlp", "--seconds", 0, PYTHONUTF8="1")
-    assert len(re.findall(r" ms \[.*×", out)) == 6 and "peak memory" in out
+    assert len(re.findall(r" ms \[.*×", out)) == 7 and "peak memory" in out

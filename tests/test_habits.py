@@ -241,7 +241,8 @@ def under_fsdp1():
         )
         second.load_state_dict(FSDP.optim_state_dict_to_load(model, second, saved))
         fit(model, second, range(2, 4))
-        close(model(x), expected(x))
+        with torch.no_grad():
+            close(model(x), expected(x))
 
 
 @pytest.mark.parametrize("body", [under_zero, under_fsdp1])

@@ -1,5 +1,7 @@
 """DTensors, FSDP2 and distributed checkpoints, beside the result in one process."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +12,20 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import opake_compile as oc
 from cautious import cautious
-from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, fit, mlp, noised, same, tensors, train
+from helpers import (
+    CORRECTED,
+    EAGER,
+    FRONTS,
+    Functional,
+    InPlace,
+    close,
+    fit,
+    mlp,
+    noised,
+    same,
+    tensors,
+    train,
+)
 from opake_compile.optimizers import adafactor, adamw, schedule_free
 from ranks import everyones
 from rules import lamb, muon
@@ -205,3 +220,24 @@ def test_asking_for_a_distributed_state_dict_changes_nothing(steps):
         fit(*run, steps)
     get_state_dict(*runs[0])
     same(*(fit(*run, 3) for run in runs))
+
+
+def offloaded():
+    """Under CPU offload, `from_local` gives a DTensor over a copy of the part."""
+    from_local, layout = DTensor.from_local, {"uneven": ON_A_LINE["uneven"]}
+
+    def copying(part, *args, **kwargs):
+        return from_local(part.clone(), *args, **kwargs)
+
+    with mock.patch.object(DTensor, "from_local", copying):
+        ours = compare(adamw, InPlace, layout, mesh_of(), **EAGER)
+        compare(adamw, Functional, layout, mesh_of(), **EAGER)
+        (state,) = ours.optimizer.state.values()
+        state["mu"] = state["mu"].float()  # so that the step has to replace it
+        before = state["mu"].full_tensor().double()
+        ours.step(ours.params)
+    assert not ours.save()["state"][0]["mu"].full_tensor().allclose(before)
+
+
+def test_state_is_saved_where_a_dtensor_copies_its_part(ranks):
+    ranks(2, offloaded)

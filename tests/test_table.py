@@ -31,8 +31,9 @@ def compare(case, backend, device):
     grads = [moved(step, device) for step in grads]
     for front in FRONTS:
         ours = front(case.make(oc.optimizers, backend=backend), params)
+        ours.step(grads[0])  # on a GPU, it compares each new kernel with eager
         with no_sync(device):
-            train(ours, STEPS, grads.__getitem__)
+            train(ours, range(1, STEPS), grads.__getitem__)
         close(ours.params, oracle.params)
         if front is Functional and case.wrapper is not None:
             close(ours.state.x, oracle.state.x)

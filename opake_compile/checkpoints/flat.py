@@ -96,7 +96,9 @@ def _entries(state: Any) -> dict[str, Entry]:
 def save(state: Any) -> dict[str, Any]:
     """The flat layout of a state."""
     return {
-        path: value.privacy.ledger.save(value.step) if role == "privacy" else values.copy_of(value)
+        path: value.privacy.ledger.save(value.step)
+        if role == "privacy"
+        else values.on_host(value, copy=True)
         for path, (_, _, value, role, _) in _entries(state).items()
     }
 

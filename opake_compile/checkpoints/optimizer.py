@@ -9,13 +9,15 @@ from __future__ import annotations
 import collections
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import optree
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from opake_compile import _torch
 from opake_compile.checkpoints import flat, private, torch_optim, values
 from opake_compile.compiler.program import Program
 from opake_compile.errors import CheckpointError, ConfigurationError
@@ -37,6 +39,7 @@ from opake_compile.graph.spec import SKIPPED
 from opake_compile.privacy.ledger import Entries
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import (
     MARK_OPTIONS,
@@ -49,17 +52,23 @@ from opake_compile.tracing.recipe import (
 NAMES, INNER = "opake_names", "opake_inner"
 
 
-def copied(state: Mapping[str, Any]) -> dict[str, Any]:
+def copied(state: Mapping[str, Any], copy: Callable[[Any], Any] = values.copy_of) -> dict[str, Any]:
     """A parameter's state, in memory of its own."""
-    return {name: values.copy_of(primitive(v)) for name, v in state.items() if v is not None}
+    return {name: copy(primitive(v)) for name, v in state.items() if v is not None}
+
+
+def _for_saving(value: Any) -> Any:
+    return values.on_host(value, copy=True)
 
 
 def _fresh(
     optimizer: GroupedOptimizer, wanted: set[Tensor], hypers: Hyperparameters
 ) -> list[dict[str, Any]]:
-    """For each parameter, its state before the first step if it is wanted."""
+    """For each parameter, its state before the first step if it is wanted, in the host's memory."""
     leaves, params = optimizer._described(wanted.__contains__), optimizer._model().params
-    columns = optimizer._engine.initial(leaves, params, hypers, in_place=True).columns
+    columns = optimizer._engine.initial(
+        leaves, params, hypers, values.on_host, in_place=True
+    ).columns
     return [
         {name: column[at] for name, column in columns.items() if column[at] is not None}
         for at in range(len(params))
@@ -93,10 +102,15 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
         )
     }
     fresh = _fresh(optimizer, waiting | lacking, optimizer._hypers())
-    states = {at: fresh[at] | copied(saved["state"].get(at, {})) for at in range(len(fresh))}
+    states = {
+        at: fresh[at] | copied(saved["state"].get(at, {}), _for_saving) for at in range(len(fresh))
+    }
     for at, _, program in optimizer._programs(lambda p: p in waiting or optimizer._has_started(p)):
         if any(slot.published for slot in program.slots.values()):
-            states[at].setdefault(TRAIN_PARAM, values.copy_of(model.params[at]))
+            states[at].setdefault(TRAIN_PARAM, _for_saving(model.params[at]))
+    for at, param in enumerate(model.params):  # FSDP1 would take its count of 0 for the leaf's
+        if _torch.is_flat_shard(param) and not param.numel():
+            del states[at]
     groups: list[dict[str, Any]] = [
         {
             key: optree.tree_map(values.copy_of, primitive(v))
@@ -123,6 +137,8 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     fresh = _fresh(optimizer, waiting, optimizer._hypers())
     recipes = optimizer._recipes()
     held = [{k: v for k, v in optimizer.state[p].items() if v is not None} for p in model.params]
+    if everything:  # it is the template of a load
+        held = [{name: values.on_host(value) for name, value in own.items()} for own in held]
     states = {
         name: torch_optim.renamed(start | own, torch_optim.inverse(recipes[group].state_names))
         for name, own, start, group in zip(model.names, held, fresh, model.groups, strict=True)
@@ -183,7 +199,12 @@ class Loader:
 
     def install(self, _: Any) -> None:
         """Put in what `check` kept back."""
-        self.optimizer.state.update(zip(self.model.params, self.states, strict=True))
+        for param, state in zip(self.model.params, self.states, strict=True):
+            device = local(param).device  # torch has let go of the old state by now
+            self.optimizer.state[param] = {
+                name: value.to(device) if torch.is_tensor(value) else value
+                for name, value in state.items()
+            }
         self.optimizer._inner = self.inner
         if self.optimizer._ledger and self.run:
             self.optimizer._ledger.restore(self.run)
@@ -326,7 +347,7 @@ class Loader:
     ) -> dict[str, Any]:
         name, param = self.model.names[at], self.model.params[at]
         if not training and TRAIN_PARAM in saved:
-            fresh[TRAIN_PARAM] = param
+            fresh[TRAIN_PARAM] = values.on_host(param)
         for slot, value in saved.items():
             if slot in fresh and slot != "step":
                 fresh[slot] = values.like(f"{slot!r} of {name!r}", fresh[slot], value)
@@ -337,9 +358,5 @@ class Loader:
                         "its rule in this process. With process_group, each rank loads its own."
                     )
                 # State of a branch that the hyper-parameters have left, and may come back to.
-                fresh[slot] = (
-                    value.detach().to(param.device, copy=True)
-                    if isinstance(value, Tensor)
-                    else value
-                )
+                fresh[slot] = _for_saving(value)
         return fresh

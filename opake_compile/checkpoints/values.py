@@ -30,6 +30,13 @@ def copy_of(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
+def on_host(value: Any, copy: bool = False) -> Any:
+    """A value that takes none of a device's memory, which may not hold a second state."""
+    if isinstance(value, Tensor) and not (local(value).is_cpu or value.is_meta):
+        return value.detach().to("cpu")
+    return copy_of(value) if copy else value
+
+
 def _is_number(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.ndim == 0 and not value.is_complex()
@@ -80,5 +87,7 @@ def like(label: str, template: Any, value: Any) -> Any:
     if sharding != sharding_of(saved):
         saved = saved.full_tensor() if is_dtensor(saved) else saved
         if sharding is not None:
-            saved = sharding.wrap(sharding.part(saved.to(template.device)), tuple(saved.shape))
+            saved = sharding.wrap(
+                sharding.part(saved.to(local(template).device)), tuple(saved.shape)
+            )
     return torch.empty_like(template, requires_grad=False).copy_(saved)

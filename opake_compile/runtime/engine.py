@@ -124,15 +124,22 @@ class Engine:
             probes[hypers.recipes[group]].check(hypers[group], honoured.get(hypers.recipes[group]))
 
     def initial(
-        self, leaves: Leaves, params: Sequence[Any], hypers: Hyperparameters, **details: Any
+        self,
+        leaves: Leaves,
+        params: Sequence[Any],
+        hypers: Hyperparameters,
+        keep: Callable[[Any], Any] = lambda value: value,
+        **details: Any,
     ) -> StateColumns:
-        """The state of every leaf before the first step."""
+        """The state of every leaf before the first step. Each value goes through `keep`."""
         state, workers = StateColumns({"step": [0] * len(params)}), self.recipe.options.workers
         with torch.inference_mode(False), torch.no_grad():
             for index, leaf, program in self.leaf_programs(leaves, hypers, **details):
                 for name in program.slots:
-                    state.column(name)[index] = initial_state(
-                        program, name, leaf, params[index], hypers[leaf.group], workers
+                    state.column(name)[index] = keep(
+                        initial_state(
+                            program, name, leaf, params[index], hypers[leaf.group], workers
+                        )
                     )
         return state
 

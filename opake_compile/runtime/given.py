@@ -71,5 +71,6 @@ def conformed(
             tensor = allocate(shape, dtype, leaf.device, strides).copy_(tensor.detach().to_dense())
             if role == "state":
                 inputs.state.put(name, [index], [as_held(leaf, spec, tensor)])
+                tensor = local(column[index], quickly=True)
         result.append(tensor)
     return result

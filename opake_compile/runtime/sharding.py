@@ -80,13 +80,15 @@ class Sharding:
         return Sharding(self.mesh, tuple(map(move, self.placements)))
 
     def wrap(self, part: Tensor, shape: Shape) -> Tensor:
-        """A DTensor of this whole shape, over this process's part."""
+        """A DTensor of this whole shape, over this process's part or a copy of it."""
         from torch.distributed.tensor import DTensor
 
         stride = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(
+        whole = DTensor.from_local(
             part, self.mesh, self.placements, shape=torch.Size(shape), stride=stride
         )
+        # That moves the part to the mesh's device, but FSDP2 may have offloaded it to the CPU.
+        return whole if local(whole, quickly=True).device == part.device else whole.to(part.device)
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def index(self, shape: Shape) -> tuple[Tensor, ...]:
