@@ -1,6 +1,7 @@
 """What stacks and users do to a `torch.optim.Optimizer` behind its back."""
 
 import copy
+import functools
 import json
 import math
 
@@ -230,19 +231,17 @@ def under_fsdp1():
     for opt, message in ((adafactor(), "flattened"), (adamw(update_rms_clip=1.0), "whole model")):
         with pytest.raises(oc.ConfigurationError, match=message):
             oc.compile(opt, wrap(mlp(), True).parameters())
-    x, expected = torch.ones(1, 6, dtype=torch.float64), mlp()
-    fit(expected, torch.optim.AdamW(expected.parameters(), 0.1), 4)
-    for use_orig_params in (True, False):
+
+    def resumed(make, use_orig_params):
         model = wrap(mlp(), use_orig_params)
-        fit(model, first := ours(model.parameters(), lr=0.1, **CORRECTED), 2)
-        saved, second = (
-            FSDP.optim_state_dict(model, first),
-            ours(model.parameters(), lr=0.1, **CORRECTED),
-        )
+        fit(model, first := make(model.parameters(), lr=0.1), 2)
+        saved, second = FSDP.optim_state_dict(model, first), make(model.parameters(), lr=0.1)
         second.load_state_dict(FSDP.optim_state_dict_to_load(model, second, saved))
-        fit(model, second, range(2, 4))
-        with torch.no_grad():
-            close(model(x), expected(x))
+        return fit(model, second, range(2, 4))
+
+    for use_orig_params in (True, False):
+        corrected = functools.partial(ours, **CORRECTED)
+        close(resumed(corrected, use_orig_params), resumed(torch.optim.AdamW, use_orig_params))
 
 
 @pytest.mark.parametrize("body", [under_zero, under_fsdp1])

@@ -33,6 +33,9 @@ LOGIC = {"and_": "logical_and", "or_": "logical_or", "xor": "logical_xor", "inve
 OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", *COMPARISONS)
 
 
+_ARITHMETIC = frozenset(OPERATORS).difference(COMPARISONS)
+
+
 def _where(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition, a, b) if type(condition) is np.ndarray else a if condition else b
 
@@ -90,6 +93,19 @@ class HostFunction:
         ]
         self._results = [cell(result) for result in results]
         self.sources: frozenset[Source] = frozenset(source for _, source in self._inputs)
+        self._straight = self._straight_line()
+
+    def _straight_line(self) -> Callable[[list[Any]], list[Any]]:
+        """The steps as one function for NumPy's values, since a loop costs more than they do."""
+        names = ", ".join(f"c{at}" for at in range(len(self._cells)))
+        lines, scope = [f"[{names}] = cells"], dict[str, Any](real=np.float64)
+        for at, name, function, args in self._steps:
+            scope[f"f{at}"], call = function, f"f{at}({', '.join(f'c{arg}' for arg in args)})"
+            lines.append(f"c{at} = {call if name in _ARITHMETIC else f'real({call})'}")
+        lines.append(f"return [{', '.join(f'c{at}' for at in self._results)}]")
+        exec("def run(cells):\n    " + "\n    ".join(lines), scope)
+        run: Callable[[list[Any]], list[Any]] = np.errstate(all="ignore")(scope.pop("run"))
+        return run
 
     def __call__(self, inputs: Mapping[Source, Numbers]) -> list[Any]:
         cells = self._cells.copy()
@@ -101,14 +117,7 @@ class HostFunction:
             else:
                 cells[at], plain = value, plain and type(value) is np.ndarray
         if plain:
-            with np.errstate(all="ignore"):
-                for at, _, function, args in self._steps:
-                    if len(args) == 2:
-                        value = function(cells[args[0]], cells[args[1]])
-                    else:
-                        value = function(*[cells[arg] for arg in args])
-                    cells[at] = value if type(value) is np.float64 else np.float64(value)
-        else:
-            for at, name, _, args in self._steps:
-                cells[at] = apply(name, [cells[arg] for arg in args])
+            return self._straight(cells)
+        for at, name, _, args in self._steps:
+            cells[at] = apply(name, [cells[arg] for arg in args])
         return [cells[at] for at in self._results]
