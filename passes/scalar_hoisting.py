@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
@@ -46,6 +47,18 @@ def scalar_hoisting(graph: RuleGraph) -> None:
             node.target, node.kwargs = marks.scalar, {"index": next(integers)}
             continue
         if graph.baked and ops.op_name(node) in _TAKE_A_TENSOR:
-            if all(spec_of(arg).dtype.is_floating_point for arg in node.all_input_nodes):
+            dtypes = {spec_of(a).dtype for a in node.all_input_nodes if not spec_of(a).host}
+            if dtypes == {graph.target.dtype}:
                 node.args = tuple(map(as_node, node.args))
+        operands = [spec_of(arg) for arg in node.all_input_nodes]
         node.args, node.kwargs = map_arg(node.args, entry), map_arg(node.kwargs, entry)
+        if ops.is_narrow_scaling(ops.op_name(node), operands):
+            _scale_before_rounding(graph, node)
+
+
+def _scale_before_rounding(graph: RuleGraph, node: Node) -> None:
+    """torch would round a table's entry to the value's dtype, which it does to no Python number."""
+    kind, wide = spec_of(node), graph.target.dtype
+    args = [Value(graph, arg).to(wide) for arg in node.args if isinstance(arg, Node)]
+    exact = graph.add(node.target, args, {}, replace(kind, dtype=wide), opaque=kind.axes is None)
+    node.op, node.target, node.args = "call_method", "to", (exact.node, kind.dtype)

@@ -111,6 +111,8 @@ def write_code(
                 text = lowering.codegen()[0].value
     for name, tensor in lowering.constants.items():
         kind = f"dtype={tensor.dtype}, device={str(tensor.device)!r}"
-        text += f"\n{name} = torch.tensor({tensor.tolist()}, {kind})\n"
+        empty = f"torch.empty_strided({tuple(tensor.shape)}, {tensor.stride()}, {kind})"
+        values = f"torch.tensor({tensor.flatten().tolist()}, {kind}).view({tuple(tensor.shape)})"
+        text += f"\n{name} = {empty}.copy_({values})\n"
     names = {symbol: type(symbol)(name, **symbol.assumptions0) for name, symbol in symbols.items()}
     return text, [PythonPrinter().doprint(guard.expr.xreplace(names)) for guard in shapes.guards]

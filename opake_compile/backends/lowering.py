@@ -62,7 +62,8 @@ def code_for(kernel: Kernel, sizes: Sizes, device: torch.device) -> Code:
     fixed = {
         name: size
         for name, size in sizes.items()
-        if name != LENGTH and (size == 1 or is_window(kernel.axes.get(name, 0), size))
+        if name != LENGTH
+        and (size == 1 or kernel.cuts or is_window(kernel.axes.get(name, 0), size))
     }
     # On a GPU, one block of threads sums a short row, and many share a long one.
     is_short = device.type == "cpu" or math.prod(sizes.values()) <= SHORT_ROW

@@ -14,7 +14,7 @@ from torch.fx import Node
 from opake_compile.compiler.program import Program
 from opake_compile.compiler.rounding import random_bits, round_stochastically
 from opake_compile.compiler.stages import Stage, source_of
-from opake_compile.graph import marks
+from opake_compile.graph import marks, ops
 from opake_compile.graph.host import Source
 from opake_compile.graph.spec import Shape, Spec, spec_of
 
@@ -113,6 +113,7 @@ class Kernel:
         destinations: For each result, the number of the operand that takes it.
         axes: The leaf's axis that each open size stands for, if one does.
         split: The open size along which a leaf can be cut into chunks, if there is one.
+        cuts: Its number of values depends on its sizes, so none can be left open.
         key: Equal for kernels that compute the same, in any optimizer and any process.
     """
 
@@ -123,6 +124,7 @@ class Kernel:
         self._known: Sizes = {}
         self.axes: dict[str, int] = {}
         self.name = f"a stage that {'writes' if stage.writes else 'reads'}"
+        self.cuts = any(ops.op_name(node) in ops.CUTS for node in stage.module.graph.nodes)
         self.text = stage.module.code.strip()
         self.operands = [
             Operand((max(len(program.scalars), 1),), program.target.dtype),
@@ -179,8 +181,10 @@ class Kernel:
                 name = next(
                     (k for k, n in self._known.items() if n == size), f"s{len(self._known)}"
                 )
-                dims.append(1 if size == 1 else name)
-                self._known |= {} if size == 1 else {name: size}
+                # An open size of 0 stands for an empty leaf, which runs uncompiled.
+                is_fixed = size == 1 or (size == 0 and 0 not in program.graph.shape)
+                dims.append(size if is_fixed else name)
+                self._known |= {} if is_fixed else {name: size}
         elif not self._flat:
             self.axes |= {f"axis{axis}": axis for axis in spec.axes or () if axis is not None}
             dims = [1 if axis is None else f"axis{axis}" for axis in spec.axes or ()]

@@ -145,7 +145,8 @@ def _keeps_first_axis(node: Node) -> bool:
     has_it = any(0 in (spec_of(arg).axes or ()) for arg in node.all_input_nodes)
     if node.target is marks.global_sum:
         return has_it
-    return not has_it or 0 in (spec_of(node).axes or ())
+    # An outer product has the axis twice, and pairs each slice with every other.
+    return not has_it or (spec_of(node).axes or ()).count(0) == 1
 
 
 def _spelling(target: Any) -> str:

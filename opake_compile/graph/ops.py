@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opake_compile.graph.spec import Axes
+from opake_compile.graph.spec import Axes, Spec
 
 CASTS = frozenset({"to", "type", "float", "double", "half", "bfloat16", "bool", "int", "long"})
 LIKES = frozenset({"zeros_like", "ones_like"})
@@ -19,6 +19,14 @@ REDUCTIONS = frozenset(
 REARRANGEMENTS = frozenset(
     {"reshape", "view", "flatten", "unflatten", "transpose", "permute", "squeeze", "unsqueeze"}
 )
+CUTS = frozenset({"unbind", "unbind_copy", "split", "split_copy", "unsafe_split"})
+"""Operations that give more results for a longer tensor."""
+TAKE_ONLY_TENSORS = frozenset(
+    {*CASTS, *LIKES, "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs"}
+    | {"lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "xor", "invert", "sqrt", "rsqrt"}
+    | {"where", "clamp_min", "clamp_max"}
+)
+"""Common elementwise operations, of which none wants a plain number for an argument."""
 _ELEMENTWISE = CASTS | LIKES | {"truediv", "floordiv", "mod", "and_", "or_", "xor", "invert"}
 _ELEMENTWISE |= {"detach", "square", "load", "store", "scalar", "integer"}
 
@@ -35,6 +43,13 @@ def is_elementwise(name: str) -> bool:
     if name in _ELEMENTWISE or name in REDUCTIONS:
         return name in _ELEMENTWISE
     return torch.Tag.pointwise in tags(name)
+
+
+def is_narrow_scaling(name: str, operands: Sequence[Spec]) -> bool:
+    """Whether a call multiplies or divides a 16-bit float and one of the host's numbers."""
+    dtypes = [operand.dtype for operand in operands if not operand.host]
+    is_narrow = dtypes in ([torch.bfloat16], [torch.float16])
+    return name in ("mul", "truediv") and len(operands) == 2 and is_narrow
 
 
 def tags(name: str) -> set[torch.Tag]:

@@ -21,6 +21,10 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _KEEPS_INTEGERS = {"add", "sub", "mul", "floordiv", "mod", "neg", "abs", "clamp_min", "clamp_max"}
+_KEEPS_INTEGERS |= {"where"}
+_ARGUMENTS: tuple[type, ...] = (Value, int, float, complex, str, range, type(None), type(...))
+_ARGUMENTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_ABOUT_DTYPES = {"is_floating_point", "is_complex", "result_type", "element_size", "type"}
 
 
 def as_operand(graph: Recorder, arg: Any) -> Any:
@@ -50,6 +54,17 @@ def record(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
     args = tuple(map_aggregate(args, lambda arg: as_operand(graph, arg)))
     kwargs = {k: map_aggregate(v, lambda arg: as_operand(graph, arg)) for k, v in kwargs.items()}
     kwargs.pop("device", None)
+    map_aggregate((args, kwargs), lambda arg: _refuse_objects(name, arg))
+    if name.startswith("as_strided"):
+        raise rule_error(
+            f"A rule cannot call {name}: the compiler chooses where its values lie in memory. "
+            "Use reshape, unfold or slices."
+        )
+    if _writes_an_argument(name, args, kwargs):
+        raise rule_error(
+            f"A rule cannot change a tensor in place, as {name} does to running statistics or "
+            "under max_norm. Write out its formula; state.write stores a value for the next step."
+        )
 
     if name in ("max", "min") and len(args) == 2 and _is_operand(args[1]):
         name += "imum"
@@ -57,6 +72,9 @@ def record(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
         return SPELLINGS[name](*args, **kwargs)
     if target == "where":
         target, args = torch.where, (args[1], args[0], *args[2:])
+    if target == "view" and not any(isinstance(a, torch.dtype) for a in (*args, *kwargs.values())):
+        # A graph has no contiguous() or clone(), so the memory may not allow a view.
+        target, args, kwargs = "reshape", (*args, *kwargs.values()), {}
     if name == "to":
         dtypes = [a.dtype if isinstance(a, Value) else a for a in (*args[1:], *kwargs.values())]
         dtype = next((d for d in dtypes if isinstance(d, torch.dtype)), args[0].dtype)
@@ -74,6 +92,21 @@ def record(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
             args, kwargs = _pinned((args, kwargs))  # a factory, such as torch.eye(rows)
             return target(*args, **kwargs)
     return _record_on_tensors(graph, target, args, kwargs)
+
+
+def _refuse_objects(name: str, arg: Any) -> None:
+    if not isinstance(arg, _ARGUMENTS):
+        raise rule_error(
+            f"In a rule, {name} cannot take a {type(arg).__name__}. Give it tensors, numbers, "
+            "strings and dtypes, or lists of those."
+        )
+
+
+def _writes_an_argument(name: str, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call mutates, although neither its name nor `out=` says so."""
+    if "batch_norm" in name or "instance_norm" in name:
+        return len(values_in((args, kwargs))) > 1
+    return name.startswith("embedding") and kwargs.get("max_norm") is not None
 
 
 def _is_operand(arg: Any) -> bool:
@@ -99,7 +132,8 @@ def _pinned(args: Any) -> Any:
 def _record_on_host(graph: Recorder, target: Any, args: Args) -> Value:
     name = ops.op_name(target)
     known = [arg.node.meta.get("number") if isinstance(arg, Value) else arg for arg in args]
-    whole = all(a.dtype == torch.int64 if isinstance(a, Value) else type(a) is int for a in args)
+    terms = args[1:] if name == "where" else args
+    whole = all(a.dtype == torch.int64 if isinstance(a, Value) else type(a) is int for a in terms)
     if name in host.COMPARISONS or name in host.LOGIC:
         dtype = torch.bool
     elif name in ("floor", "ceil") or (whole and name in _KEEPS_INTEGERS):
@@ -130,13 +164,16 @@ def _run_example(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> An
 
 def _elementwise_example(function: Any, examples: Any, keywords: Any) -> torch.Tensor:
     """From one element of each operand. Meta kernels are slow, and import Dynamo."""
-    shapes = []
+    shapes, takes_tensors = [], ops.op_name(function) in ops.TAKE_ONLY_TENSORS
 
     def one_element(arg: Any) -> Any:
         if not isinstance(arg, torch.Tensor):
             return arg
         shapes.append(tuple(arg.shape))
-        return torch.ones([1] * arg.ndim, dtype=arg.dtype, device="cpu")
+        # Where torch wants a number it reads a 0-d tensor, which a kernel cannot. It refuses one
+        # that requires grad, and an integer, which cannot require it, is left to the meta kernel.
+        unread = not arg.ndim and not takes_tensors
+        return torch.ones([1] * arg.ndim, dtype=arg.dtype, device="cpu", requires_grad=unread)
 
     args, kwargs = map_aggregate((examples, keywords), one_element)
     dtype = function(*args, **kwargs).dtype
@@ -153,10 +190,12 @@ def _as_size(arg: Any) -> Any:
     return extent
 
 
-def _are_integers(operands: list[Value]) -> bool:
-    """Whether there are integer tensors among the operands, and nothing that is not whole."""
+def _are_integers(name: str, operands: list[Value]) -> bool:
+    """Whether a whole number has to stay one: it is cast, or meets only integers and masks."""
     dtypes = [value.dtype for value in operands if not value.spec.host]
-    return set(dtypes) - {torch.bool} != set() and not any(d.is_floating_point for d in dtypes)
+    if not dtypes:
+        return name in ops.CASTS
+    return name != "truediv" and not any(dtype.is_floating_point for dtype in dtypes)
 
 
 def _as_integer(graph: Recorder, arg: Any) -> Any:
@@ -181,7 +220,7 @@ def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs)
     if not elementwise:
         graph.use_shape(ShapeUse.RANK)
         args, kwargs = map_aggregate((args, kwargs), _as_size)
-    elif name != "truediv" and _are_integers(values_in((args, kwargs))):
+    elif _are_integers(name, values_in((args, kwargs))):
         args, kwargs = map_aggregate((args, kwargs), lambda arg: _as_integer(graph, arg))
     try:
         example = _run_example(graph, target, args, kwargs)
@@ -198,7 +237,7 @@ def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs)
 
     operands = [value.spec for value in values_in((args, kwargs))]
     per_worker = any(operand.per_worker for operand in operands)
-    if isinstance(example, (tuple, list)):
+    if isinstance(example, (tuple, list)) and all(map(torch.is_tensor, example)):
         group = graph.add(target, args, kwargs, Spec(axes=None), opaque=True)
         parts = [
             _add_opaque(graph, operator.getitem, (group, at), {}, part, per_worker)
@@ -206,14 +245,19 @@ def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs)
         ]
         return type(example)(parts)
     if not isinstance(example, torch.Tensor):
+        if name not in _ABOUT_DTYPES:  # such as nelement(), which holds for this shape alone
+            graph.use_shape(ShapeUse.SHAPE)
         return example
+
+    if ops.is_narrow_scaling(name, operands):  # a number widens nothing, not even a 0-d tensor
+        example = example.to(next(operand.dtype for operand in operands if not operand.host))
 
     axes = None
     if elementwise:
         axes = ops.broadcast_axes([operand.axes for operand in operands])
     elif len(operands) == 1 and operands[0].axes is not None:
         axes = ops.result_axes(name, operands[0].axes, args, kwargs)
-    if axes is None:
+    if axes is None or Spec(axes=axes).shape_for(graph.shape) != example.shape:
         return _add_opaque(graph, target, args, kwargs, example, per_worker)
     full = axes == graph.leaf_spec.axes and (bool(axes) or any(o.full for o in operands))
     kind = Spec(tuple(example.shape), example.dtype, axes, full, per_worker=per_worker)

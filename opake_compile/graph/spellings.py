@@ -26,7 +26,19 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":
         return input // other
-    return (input / other).trunc() if rounding_mode else input / other
+    quotient = input / other
+    if rounding_mode and _is_whole(input) and _is_whole(other):
+        return input // other + ((input % other != 0) & (quotient < 0))
+    return quotient.trunc() if rounding_mode else quotient
+
+
+def _is_whole(x: Any) -> bool:
+    return isinstance(x, int) or not (isinstance(x, float) or x.dtype.is_floating_point)
+
+
+def _full_like(input: Any, fill_value: Any, **kwargs: Any) -> Any:
+    zeros = torch.zeros_like(input, **kwargs)
+    return (zeros + fill_value).to(zeros.dtype)
 
 
 def _extreme(method: str) -> Callable[..., Any]:
@@ -51,10 +63,15 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "maximum": _extreme("clamp_min"),
     "minimum": _extreme("clamp_max"),
-    "full_like": lambda input, fill_value, **kwargs: torch.zeros_like(input, **kwargs) + fill_value,
+    "full_like": _full_like,
+    "numel": lambda input: input.numel(),
     "type_as": lambda input, other: input.to(other.dtype),
     "clone": lambda input, **_: input,
     "contiguous": lambda input, **_: input,
+    # torch's own decomposition reads a 0-d index into Python.
+    "take": lambda input, index: input.reshape(-1)[index.reshape(-1)].reshape(index.shape),
+    "view_as": lambda input, other: input.reshape(other.shape),
+    "view_as_complex": lambda input: torch.complex(input[..., 0], input[..., 1]),
     "t": lambda input: input.T,
     "__rsub__": lambda a, b: b - a,
     "__rdiv__": lambda a, b: b / a,
