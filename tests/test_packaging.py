@@ -1,8 +1,15 @@
 """An install works away from the checkout, and the package keeps its shape."""
 
 import ast
+import functools
+import graphlib
+import importlib.util
+import inspect
+import re
 import shutil
 import subprocess
+import tomllib
+import typing
 
 import pytest
 
@@ -18,6 +25,12 @@ assert not {"opake", "opacus", "transformers", "lightning", "pygraphviz"} & sys.
 report = oc.explain(optimizer)
 print(p[0].item(), report.kernels[0].language, "<svg" in report.to_html())
 """
+
+
+def files_in(folder):
+    """Modules, C++ headers and templates. It does not follow the link to `passes`."""
+    kinds = (".py", ".hpp", ".html", ".typed")
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.suffix in kinds}
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
@@ -45,6 +58,9 @@ def test_an_install_compiles_and_steps(kind, tmp_path):
         package = f"git+{source.as_uri()}"
     python("-m", "pip", "install", "--no-deps", "--target", site, package)
     assert not (site / "passes").exists()
+    assert files_in(site / "opake_compile") == files_in(ROOT / "opake_compile") | {
+        f"passes/{name}" for name in files_in(ROOT / "passes")
+    }
     assert python("-c", STEP, site, cwd=tmp_path, PYTHONPATH=str(site)).split() == [
         "-0.5",
         "C++",
@@ -52,42 +68,151 @@ def test_an_install_compiles_and_steps(kind, tmp_path):
     ]
 
 
-def imports(folder):
-    nodes = [
-        node
-        for file in folder.rglob("*.py")
-        for node in ast.walk(ast.parse(file.read_text("utf-8")))
-    ]
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return modules + [
-        f"{n.module}.{a.name}" for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names
-    ]
+PACKAGE = "opake_compile"
+LAYERS = ["errors", "_torch", "graph", "passes", "tracing", "compiler", "backends", "runtime"]
+LAYERS += ["fronts", "report", "cli"]
+LEVELS = {name: at for at, name in enumerate(LAYERS)} | {"checkpoints": LAYERS.index("fronts")}
+ON_THE_PUBLIC_NAMES = ("optimizers", "optim")
+PRIVATE_ATTRIBUTES = {"_local_tensor", "_spec", "_version", "_base", "_schema", "_is_view"}
 
 
-def test_imports_run_one_way():
-    layers = ["graph", "passes", "tracing", "compiler", "runtime", "fronts", "report", "cli"]
-    for at, layer in enumerate(layers):
-        later = tuple(f"opake_compile.{name}." for name in layers[at + 1 :])
-        modules = imports(ROOT / "opake_compile" / layer)
-        assert modules and not [module for module in modules if module.startswith(later)]
-
-
-def test_private_torch_stays_in_one_file():
-    files = [*(ROOT / "opake_compile").rglob("*.py"), *(ROOT / "passes").glob("*.py")]
-    users = {
-        file.name
-        for file in files
-        if any(
-            word in file.read_text("utf-8") for word in (" torch._", "(torch._", "torch.utils._")
+@functools.cache
+def sources():
+    """The syntax tree of each module, by its path with dots."""
+    folders = {PACKAGE: ROOT / PACKAGE, f"{PACKAGE}.passes": ROOT / "passes"}
+    return {
+        ".".join([name, *file.relative_to(folder).with_suffix("").parts]): ast.parse(
+            file.read_text("utf-8")
         )
+        for name, folder in folders.items()
+        for file in folder.rglob("*.py")
     }
-    assert users == {"_torch.py"}
 
 
-def test_every_export_is_documented():
-    manual = "".join(
-        page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    )
-    for module in (oc, oc.optimizers, oc.serialization):
-        for name in module.__all__:
-            assert getattr(module, name).__doc__ and name in manual, name
+def imported(path, tree):
+    """Each name that is imported anywhere in a module, and what it stands for."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = "." * node.level + (node.module or "")
+            origin = importlib.util.resolve_name(origin, path.rpartition(".")[0])
+            yield from ((a.asname or a.name, f"{origin}.{a.name}") for a in node.names)
+
+
+def import_graph(trees):
+    """For each module, the modules of the package that it imports."""
+    modules = {path.removesuffix(".__init__"): path for path in trees}
+
+    def module_of(name):
+        return name if name in modules else name.rpartition(".")[0]
+
+    return {
+        module: {module_of(name) for _, name in imported(path, trees[path])} & modules.keys()
+        for module, path in modules.items()
+    }
+
+
+def folder_of(module):
+    return [*module.split("."), None][1]
+
+
+def circle(trees):
+    graph = import_graph(trees)
+    graph[PACKAGE] -= {f"{PACKAGE}.{name}" for name in ON_THE_PUBLIC_NAMES}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+def upward_imports(trees):
+    return [
+        (module, other)
+        for module, others in import_graph(trees).items()
+        for other in others
+        if LEVELS.get(folder_of(other), -1) > LEVELS.get(folder_of(module), len(LAYERS))
+    ]
+
+
+def private_torch(trees):
+    found = []
+    for path, tree in trees.items():
+        if folder_of(path) == "_torch":
+            continue
+        aliases = dict(pairs := list(imported(path, tree)))
+        names = [name for _, name in pairs]
+        for node in ast.walk(tree):
+            match node:
+                case ast.Attribute(owner, name) | ast.Call(
+                    ast.Name("getattr" | "hasattr"), [owner, ast.Constant(str(name)), *_]
+                ) if name.startswith("_"):
+                    first, *rest = ast.unparse(owner).split(".")
+                    first = "torch" if name in PRIVATE_ATTRIBUTES and first != "self" else first
+                    names.append(".".join([aliases.get(first, first), *rest, name]))
+        found += [(path, name) for name in names if re.match(r"torch(\..+)?\._[^_]", name)]
+    return found
+
+
+@pytest.mark.parametrize("faults", [circle, upward_imports, private_torch])
+def test_the_package_keeps_its_shape(faults):
+    assert {folder_of(path) for path in sources()} >= LEVELS.keys()
+    assert faults(sources()) == []
+
+
+@pytest.mark.parametrize(
+    ("faults", "module", "code"),
+    [
+        (circle, "graph.spec", "from opake_compile.graph.value import Value"),
+        (circle, "graph.spec", "if TYPE_CHECKING:\n from opake_compile.graph import graph"),
+        (circle, "graph.spec", "def late():\n import opake_compile.graph.record"),
+        (circle, "graph.spec", "from . import value"),
+        (circle, "passes.linear", "from opake_compile.passes import PASSES"),
+        (circle, "runtime.keys", "import opake_compile as oc"),
+        (circle, "fronts.rule", "from opake_compile import optimizers"),
+        (upward_imports, "compiler.rounding", "from opake_compile.backends import cache"),
+        (upward_imports, "passes.linear", "def late():\n from ..tracing.recipe import Recipe"),
+        (upward_imports, "runtime.keys", "import opake_compile.checkpoints.values"),
+        (private_torch, "runtime.keys", "from torch.utils import _pytree"),
+        (private_torch, "runtime.keys", "import torch._dynamo"),
+        (private_torch, "passes.linear", "add = [torch._foreach_add_]"),
+        (private_torch, "runtime.keys", "import torch.distributed as dist\ndist._tensor"),
+        (private_torch, "runtime.keys", "getattr(torch.cuda, '_sleep', None)"),
+        (private_torch, "runtime.keys", "shard = param._local_tensor"),
+    ],
+)
+def test_a_planted_fault_is_found(faults, module, code):
+    path = f"{PACKAGE}.{module}"
+    planted = ast.Module([*sources()[path].body, *ast.parse(code).body], [])
+    assert faults(sources() | {path: planted})
+
+
+def explains_itself(export):
+    """Whether it has a sentence of its own, and not one that it inherited or a dataclass made."""
+    text = inspect.cleandoc(export.__doc__ or "").partition("\n\n")[0]
+    return len(text.split()) >= 2 and text.endswith(".")
+
+
+def test_every_export_explains_itself():
+    """The reference is made from the docstrings, and test_reference.py holds it to them."""
+    modules = [oc, *(getattr(oc, n) for n in oc.__all__ if inspect.ismodule(getattr(oc, n)))]
+    exports = {(m.__name__, name): getattr(m, name) for m in modules for name in m.__all__}
+    assert [name for name, export in exports.items() if not explains_itself(export)] == []
+
+    class Pair(typing.NamedTuple):
+        first: int
+        second: int
+
+    class Error(oc.RuleError):
+        pass
+
+    assert not any(map(explains_itself, [Pair, Error, lambda: None]))
+
+
+def test_make_wheels_collects_every_dependency_but_the_machines_own():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    wanted = project["project"]["dependencies"] + project["build-system"]["requires"]
+    plan = subprocess.run(["make", "-n", "wheels"], cwd=ROOT, check=True, capture_output=True)
+    missing = {re.match(r"[\w-]+", name)[0] for name in wanted}
+    assert missing - set(re.findall(r"[\w-]+", plan.stdout.decode())) <= {"torch", "numpy"}
