@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import opake_compile as oc
 from helpers import close, same, tensors
+from opake_compile.backends import lowering
 
 pytestmark = pytest.mark.filterwarnings("error:opake_compile")
 BIG = 2**24  # float32 cannot count on from here
@@ -44,20 +45,33 @@ def test_a_compiled_operation(name):
     close(*step_once(*COMPILED[name], "inductor"))
 
 
-def test_an_empty_piece_does_not_keep_a_rule_from_being_compiled(compiles):
+@pytest.fixture
+def lowered(monkeypatch):
+    """The kernels whose code is asked for, cached or not, each with the sizes left open."""
+    asked, usual = [], lowering._code
+
+    def code(kernel, fixed, hints, *rest):
+        asked.append((kernel.text, hints))
+        return usual(kernel, fixed, hints, *rest)
+
+    monkeypatch.setattr(lowering, "_code", code)
+    return asked
+
+
+def test_an_empty_piece_does_not_keep_a_rule_from_being_compiled(lowered):
     @oc.rule
     def rule(g, p, state):
         state.write("rest", g[7:])
         return -g
 
     oc.compile(rule(), [p := torch.zeros(7)]).step(grads=[torch.ones(7)])
-    assert compiles() and p.eq(-1).all()
+    assert lowered and p.eq(-1).all()
 
 
-def test_a_cut_into_rows_is_compiled_for_the_leafs_own_shape(compiles, caplog):
+def test_a_cut_into_rows_is_compiled_for_the_leafs_own_shape(lowered):
     """At the made-up size that stands for an open one, it would have thousands of results."""
     close(*step_once(lambda g, _: torch.stack(g.unbind()[::-1]), [(3, 4)], "inductor"))
-    assert compiles() and "Compiling a stage that reads" not in caplog.messages
+    assert {len(hints) for text, hints in lowered if "unbind" in text} == {0}
 
 
 def test_a_view_after_contiguous():
