@@ -219,6 +219,7 @@ def test_adafactor_keeps_no_factors_of_convolutions_between_stages():
     )
     grads = noised(1, shapes)
     assert allocated(lambda: ours.step(grads)) < sum(p.nbytes for p in ours.params.values()) / 10
+    assert scratch_bytes(adafactor(**CORRECTED), {"w": (32, 48, 3, 3)}, "cpu") < 3 * 32 * 48 * 9 * 4
 
 
 def test_a_rule_that_compiles_for_each_shape_says_so(caplog):

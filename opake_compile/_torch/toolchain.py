@@ -17,4 +17,5 @@ def build_command(source: Path, header: bool = False, precompiled: Path | None =
             options.precompiled_header = str(precompiled)
         name = source.name if header else source.stem
         builder = cpp_builder.CppBuilder(name, str(source), options, str(source.parent))
-        return builder.get_command_line()
+        # With errno, each square root of a scalar loop has a branch and a call behind it.
+        return builder.get_command_line() + " -w -fno-math-errno"

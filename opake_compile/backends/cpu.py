@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import re
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,33 @@ _WORTH_A_THREAD = 1 << 14  # elements; waking one takes about as long as steppin
 _HERE = Path(__file__).parent
 
 
+class _Scratch(threading.local):
+    """Memory for the rows' temporaries. It is kept, since fresh pages cost more than the work."""
+
+    memory = np.empty(0, np.uint8)
+    start = 0
+
+    def address(self, size: int) -> int:
+        if len(self.memory) < size + 64:
+            self.memory = np.empty(size + 64, np.uint8)
+            self.start = self.memory.ctypes.data + -self.memory.ctypes.data % 64
+        return self.start
+
+
+_SCRATCH = _Scratch()
+
+
+def _read_only(code: Code, kernel: str) -> set[int]:
+    """The parameters of a kernel that always get an operand which the stage never writes."""
+    written = (None, *code.kernel.destinations)
+    each = [
+        {at for at, arg in enumerate(call.args) if getattr(arg, "operand", None) not in written}
+        for call in code.calls or ()
+        if call.kernel == kernel
+    ]
+    return set.intersection(*each) if each else set()
+
+
 def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
     """The kernels as functions of one file, and the types of each one's parameters."""
     parts, types = [], {}
@@ -33,6 +61,10 @@ def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
         # Inductor's flag for a division by zero is one for all threads. Without it, they throw.
         body = re.sub(r".*inductor_cpu_\w*integer_div_error.*\n", "", body)
         body = body.replace("CascadeSumHelper<", "BlockSum<")
+        for at in _read_only(code, name):  # the compiler may then keep scalars in registers
+            declared = parameters.split(",")
+            declared[at] = declared[at].replace("* ", "* __restrict__ ")
+            parameters = ",".join(declared)
         parts.append(f"{head.replace(cpp_build.PREFIX, '')}static void {name}({parameters}){body}")
     return "".join(parts), types
 
@@ -116,8 +148,7 @@ def table_launch(table: Table, code: Code, chunks: list[Chunk], addresses: Tenso
 
     def launch(_: Sequence[int], keep: Any = (rows, header, addresses)) -> None:
         threads = min(most, torch.get_num_threads())
-        memory = torch.empty(threads * each, dtype=torch.uint8, device="cpu") if each else None
-        if error := run(address, threads, None if memory is None else memory.data_ptr()):
+        if error := run(address, threads, _SCRATCH.address(threads * each) if each else None):
             _raise(error)
 
     return launch

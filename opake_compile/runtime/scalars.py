@@ -17,6 +17,7 @@ from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.state import ModelNumber
 
+_LARGE = 1e38
 _PLAIN = {float, int}
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 STEP: Source = ("step", None)
@@ -126,10 +127,14 @@ class Scalars:
 
         kinds, floats = set(map(type, numbers)), len(program.scalars)
         self._on_device = not kinds <= {np.float64, np.ndarray}
-        with np.errstate(all="ignore"):
-            if kinds == {np.float64} and floats and not program.integers:
-                self._host[SCALARS][rows] = numbers[:floats]
-            else:
+        if (
+            kinds == {np.float64}
+            and not program.integers
+            and -_LARGE < min(numbers) <= max(numbers) < _LARGE
+        ):
+            self._host[SCALARS][rows, :floats] = numbers[:floats]
+        else:
+            with np.errstate(all="ignore"):  # too large a number becomes an infinity
                 for source, at, value in self._entries():
                     if not isinstance(value, Tensor):
                         self._host[source][rows, at] = value
