@@ -582,3 +582,59 @@ def test_a_weight_that_only_bypasses_its_layer_is_not_left_untrained():
     task = mlp()
     task.model = Net(lambda net, x: net.a(x) + x @ net.b.weight.T, a=task.model, b=nn.Linear(5, 3))
     is_refused("'b.weight' has a gradient, but not from a call of its own", task)
+
+
+def one_step(loss, stepper=None):
+    model, x = nn.Linear(1, 1, bias=False), torch.ones(20, 1)
+    other, before = torch.optim.SGD(model.parameters(), 0.1), model.weight.detach().clone()
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, 9 * x), 20)
+    private, optimizer, loader = oc.make_private(
+        model,
+        oc.optimizers.sgd(0.1, backend="eager"),
+        loader,
+        max_grad_norm=1.0,
+        epochs=1,
+        noise_multiplier=1.0,
+        delta=1e-5,
+    )
+    for x, y in loader:
+        loss(nn.functional.mse_loss(private(x), y)).backward()
+        try:
+            (other if stepper == "other" else optimizer).step()
+        except oc.ConfigurationError:
+            assert model.weight.equal(before)
+            raise
+    return optimizer.epsilon()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        torch.sqrt,
+        torch.log,
+        lambda m: m * m,
+        lambda m: m**2,
+        lambda m: 1 / m,
+        lambda m: (1 - (-m).exp()) * m,
+    ],
+)
+def test_a_function_of_the_batchs_mean_is_refused(loss):
+    with pytest.raises(oc.ConfigurationError, match="function of a sum or mean over the batch"):
+        one_step(loss)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m: 3 * m - m + 1,
+        lambda m: (m.exp(), m.double())[1],
+        lambda m: torch.stack([m, m]).sum() * 2,
+    ],
+)
+def test_a_linear_function_of_it_is_not_nor_one_that_is_only_logged(loss):
+    assert one_step(loss) > 0
+
+
+def test_the_scripts_earlier_optimizer_is_refused():
+    with pytest.raises(oc.ConfigurationError, match="A SGD is stepping 'weight'"):
+        one_step(lambda mean: mean, "other")

@@ -109,6 +109,7 @@ def diagnose(
         per_leaf[leaf.name] = _shares(*means) | {"rms": rms, "clip_factor": factor}
     factors = [leaf["clip_factor"] for leaf in per_leaf.values() if leaf["clip_factor"]]
     clip = {"rms": rms, "clip_factor": min(factors, default=None)}
+    clip["skipped"] = None
     if options.skip_nonfinite:
         counts = [own[SKIPPED] for own in states if own.get(SKIPPED) is not None]
         clip["skipped"] = max(map(int, dict.fromkeys(counts)), default=0)

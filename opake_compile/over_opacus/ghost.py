@@ -63,8 +63,8 @@ class Ghost(Clipper):
         if losses.shape != (rows,):
             raise ConfigurationError(
                 "The criterion must give one loss for each record, of shape [rows]; got "
-                f"{'another length' if losses.ndim == 1 else f'{losses.ndim} axes'}. Average each "
-                "record's own tokens or outputs inside it."
+                f"{'another length' if losses.ndim == 1 else f'{losses.ndim} axes'}. Give a function "
+                "reduction='none', and average each record's own tokens or outputs inside it."
             )
         for param in filter(_torch.has_gradient_hooks, self.params):
             raise ConfigurationError(
@@ -201,6 +201,12 @@ class Loss(DPTensorFastGradientClipping):  # type: ignore[misc]
 
     def __neg__(self) -> Loss:
         return self * -1
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
 
     def backward(self) -> None:
         """Clip and sum the records' gradients, for the next step."""

@@ -30,6 +30,20 @@ _PAIRS = (
     "The loss broadcasts an output against a target of another shape, which can pair each record "
     "with every other. Make the shapes equal."
 )
+_CURVED = (
+    "The loss is a function of a sum or mean over the batch, such as its root, its logarithm or "
+    f"a product of two, so one record changes the gradients of all. {_PER_RECORD} Apply the "
+    "function to each record's term, before the mean."
+)
+_NOT_LINEAR = 0
+"""Stands among a value's divisors once a sum over the batch has gone through such a function."""
+_LINEAR = {
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "neg", "pos", "positive", "negative"),
+    *("sum", "mean", "stack", "cat", "getitem", "view", "reshape", "squeeze", "unsqueeze"),
+    *("flatten", "clone", "contiguous", "to", "type", "type_as", "float", "double", "cpu", "cuda"),
+}
+_PRODUCTS = ("mul", "rmul", "imul", "multiply")
+_QUOTIENTS = ("div", "idiv", "truediv", "itruediv", "divide", "true_divide")
 _DIVIDE_BY_WEIGHTS = ("cross_entropy", "nll_loss", "mse_loss", "l1_loss")
 _BROADCAST = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _ELEMENTWISE = (*_BROADCAST, "mean", "kl_div", "poisson_nll_loss", "gaussian_nll_loss")
@@ -94,6 +108,8 @@ class Batch:
     def check_loss(self) -> None:
         """Raise unless each sum in a loss is divided as declared: by 1, or by a fixed `k·rows`."""
         divisors, is_mean = self.divisors or frozenset(), self.reduction == "mean"
+        if _NOT_LINEAR in divisors:
+            raise ConfigurationError(_CURVED)
         if (1 in divisors and self.rows > 1) if is_mean else divisors - {1}:
             raise ConfigurationError(
                 f"The loss is a {'sum' if is_mean else 'mean'}, and loss_reduction is "
@@ -110,7 +126,7 @@ class Batch:
 
     def scaled(self, divisors: frozenset[int], factor: float) -> frozenset[int]:
         """The divisors after a product with a number, which may turn a sum into a mean or back."""
-        if self.reduction == "sum":
+        if self.reduction == "sum" and _NOT_LINEAR not in divisors:
             return frozenset({1}) if factor == self.rows else divisors
         count = round(1 / factor) if 1e-15 < factor <= 1 else 0
         is_count = count and count % max(self.rows, 1) == 0 and math.isclose(count * factor, 1)
@@ -136,6 +152,11 @@ class Watched(Tensor):
         leaves: list[Any] = optree.tree_leaves(arguments)
         watched = [leaf for leaf in leaves if type(leaf) is Watched]
         batch, divisors = watched[0].batch, frozenset().union(*(t.divisors for t in watched))
+        is_scaling = len(watched) == 1 and (
+            name in _PRODUCTS or (name in _QUOTIENTS and args[0] is watched[0])
+        )
+        if divisors and not (name in _LINEAR or is_scaling or func is Tensor.backward):
+            divisors |= {_NOT_LINEAR}
         for tensor in watched:
             tensor.__class__ = Tensor  # type: ignore[assignment]
         try:

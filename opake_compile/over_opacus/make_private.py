@@ -16,7 +16,7 @@ from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.private import required
 from opake_compile.privacy import checks, plans
 from opake_compile.privacy.mechanisms import Mechanism
-from opake_compile.tracing.recipe import recipe_of
+from opake_compile.tracing.recipe import MARK_OPTIONS, OPTION_DEFAULTS, recipe_of
 
 
 def make_private(
@@ -73,6 +73,11 @@ def make_private(
     from opake_compile.over_opacus.per_record import PerRecord
     from opake_compile.over_opacus.watch import Watch
 
+    if getattr(opt, "labelling", None) is not None:
+        raise InputTypeError(
+            "make_private takes several rules as parameter groups, and not from by_label: "
+            "params=[{'params': matrices, 'rule': muon()}, {'params': rest}]."
+        )
     if recipe_of(opt) is None:
         raise InputTypeError(
             "make_private's second argument is a rule that was called, such as "
@@ -118,6 +123,8 @@ def make_private(
 
 
 def _check_options(unknown: dict[str, Any], mode: str, clipping: str, reduction: str) -> None:
+    for name in sorted(unknown.keys() & {*MARK_OPTIONS, *OPTION_DEFAULTS, "lr"} - {"privacy"}):
+        raise ConfigurationError(f"make_private takes no {name}=. Give it to the rule.")
     if unknown:
         raise ConfigurationError(
             f"make_private takes no {min(unknown)}=. Its plan does the sampling and makes the "

@@ -47,6 +47,11 @@ def parameter_groups(model: nn.Module, params: Iterable[Any] | None) -> list[dic
     groups = given if all(isinstance(item, dict) for item in given) else [{"params": given}]
     result, found = [], set[Tensor]()
     for group in groups:
+        for key in sorted(group.keys() & {"max_grad_norm", "noise_multiplier", "epsilon"}):
+            raise ConfigurationError(
+                f"{key} holds for the whole run, not for a group. For a bound on each parameter, "
+                "use clipping='per_layer'."
+            )
         items = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         own = dict.fromkeys(item[1] if isinstance(item, tuple) else item for item in items)
         if not own.keys() <= names.keys():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from opacus.layers.dp_rnn import DPGRU, DPLSTM, DPRNN, RNNLinear
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from opake_compile.errors import ConfigurationError
@@ -124,6 +126,8 @@ class Watch:
                 handles.append(_Around(layer, self._run_layer))
             handles.append(layer.register_forward_hook(self._note, prepend=True, with_kwargs=True))
         handles.append(_Around(model, self._run_model))
+        refuse = functools.partial(_refuse_other_optimizers, weakref.ref(self))
+        weakref.finalize(self, register_optimizer_step_pre_hook(refuse).remove)
         if model in self._layers and not is_ghost:  # its backward hook replaces its output
             handles.append(hooks.register_forward_hook(self._watch_output))
 
@@ -264,6 +268,19 @@ class Watch:
             own["_forward_counter"] = 0
             own.pop("_current_grad_sample", None)
             own.pop("_norm_sample", None)
+
+
+def _refuse_other_optimizers(watch: Callable[[], Watch | None], optimizer: Any, *_: Any) -> None:
+    """After a backward pass, `.grad` is neither clipped nor noised. Our own step replaces it."""
+    live = watch()
+    if live is not None and live.calls:
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if param in live.names and vars(param).get("grad_sample") is not None:
+                raise ConfigurationError(
+                    f"A {type(optimizer).__name__} is stepping {live.names[param]!r} with a "
+                    "gradient that has no clip and no noise. Step the optimizer that make_private "
+                    "gave, and drop the earlier one."
+                )
 
 
 def sixteen_bits(name: str, param: Tensor) -> ConfigurationError:

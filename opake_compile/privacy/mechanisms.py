@@ -29,10 +29,10 @@ class Sampling(NamedTuple):
     def __str__(self) -> str:
         if self.groups == 1:
             return f"each batch takes each record in secret with probability {self.rate:.4g}"
-        share = f"each record, in secret with probability {self.rate:.4g}," * (self.rate < 1)
+        odds = f" in secret with probability {self.rate:.4g}" * (self.rate < 1)
         return (
             f"each record falls at random into one of {self.groups} groups, and batch t takes "
-            f"{share or 'all'} of group t mod {self.groups}"
+            f"each record of group t mod {self.groups}{odds}"
         )
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import textwrap
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,6 +136,12 @@ def plan(
     multiplier = 1.0 if noise_multiplier is None else noise_multiplier
     noise = INDEPENDENT if noise is None else noise
     result = Plan(records, batch_size, steps, delta, multiplier, noise, ranks)
+    if result.delta * result.records >= 10:
+        warnings.warn(
+            f"δ = {result.delta:g} is far above 1 / records, and would allow for publishing "
+            f"{result.delta * result.records:,.0f} records whole. Choose it well below that.",
+            stacklevel=2,
+        )
     if epsilon is None:
         return result
     releases = noise.releases(result.sampling, result.steps)

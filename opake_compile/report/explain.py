@@ -21,6 +21,7 @@ from opake_compile.report.graphs import Graph, describe_graph
 from opake_compile.report.report import Report
 from opake_compile.report.survey import Survey
 from opake_compile.runtime.engine import Engine
+from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import Recipe, name_of_all
@@ -101,7 +102,7 @@ def explain(
     )
     return Report(
         rule=name_of_all(hypers.recipes),
-        arguments={key: _shown(value) for key, value in hypers[0].values.items()},
+        arguments=_arguments(hypers),
         leaves=len(shapes),
         elements=sum(map(math.prod, shapes.values())),
         listings=list(
@@ -127,6 +128,20 @@ def _names(optimizer: CompiledOptimizer, module: Any) -> list[str]:
     given = {} if module is None else {p: name for name, p in module.named_parameters()}
     names = [given.get(p, name) for p, name in zip(model.params, model.names, strict=True)]
     return names if len(set(names)) == len(names) else model.names
+
+
+def _arguments(hypers: Hyperparameters) -> dict[str, str]:
+    """Those of each rule's first group, and the guards that are on."""
+    firsts = {recipe.name: at for at, recipe in reversed(list(enumerate(hypers.recipes)))}
+    result = {
+        f"{name}." * (len(firsts) > 1) + key: _shown(value)
+        for name, at in sorted(firsts.items())
+        for key, value in hypers[at].values.items()
+    }
+    options = vars(hypers.recipes[0].options)
+    return result | {
+        k: repr(options[k]) for k in ("grad_norm_clip", "skip_nonfinite") if options[k]
+    }
 
 
 def _shown(value: Any) -> str:
