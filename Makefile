@@ -26,7 +26,7 @@ DOWNLOAD := $(PYTHON) -m pip download --quiet --dest $(WHEELS).part --only-binar
 # pip compiles no bytecode, which takes it minutes, so Python has to keep what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sweep lint bench wheels test-gpu bench-gpu
+.PHONY: demo test sweep audit lint bench wheels test-gpu bench-gpu
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,9 @@ test: $(VENV)/has-dev
 
 sweep: $(VENV)/has-dev
 	SWEEP=all $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 tests/test_operators.py $(ARGS)
+
+audit: $(VENV)/has-dev
+	$(BIN)/python tests/audit.py
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

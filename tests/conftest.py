@@ -36,6 +36,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def settable_flags():
+    """Importing torch's own test databases freezes its backends' flags, which Opacus sets."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        yield
+
+
 @pytest.fixture
 def float64():
     """Opake hands schedules an integer tensor, so its maths follows the default dtype."""

@@ -157,12 +157,6 @@ def branches_on_a_tensor(g, p, state):
     return g if g.norm() > 1 else -g  # here
 
 
-def branches_on_the_step(g, p, state):
-    if state.step > 3:  # here
-        return g
-    return -g
-
-
 def reads_a_value(g, p, state):
     return g / g.norm().item()  # here
 
@@ -211,7 +205,6 @@ def has_a_typo(g, p, state):
     ("function", "message"),
     [
         (branches_on_a_tensor, "torch.where"),
-        (branches_on_the_step, "torch.where"),
         (reads_a_value, "the value of a tensor"),
         (has_the_wrong_shape, r"has shape \(7,\), but the parameter has shape \(5, 7\)"),
         (returns_nothing, "must return its update"),

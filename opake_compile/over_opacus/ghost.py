@@ -63,8 +63,8 @@ class Ghost(Clipper):
         if losses.shape != (rows,):
             raise ConfigurationError(
                 "The criterion must give one loss for each record, of shape [rows]; got "
-                f"{'another length' if losses.ndim == 1 else f'{losses.ndim} axes'}. Give a function "
-                "reduction='none', and average each record's own tokens or outputs inside it."
+                f"{'another length' if losses.ndim == 1 else f'{losses.ndim} axes'}. Give a "
+                "function reduction='none', and average each record's own tokens or outputs in it."
             )
         for param in filter(_torch.has_gradient_hooks, self.params):
             raise ConfigurationError(
