@@ -107,3 +107,8 @@ def test_the_correction_follows_d():
 def test_a_value_out_of_range_is_refused(settings):
     with pytest.raises(oc.ConfigurationError, match=f"{next(iter(settings))} must"):
         prodigy(**settings)
+
+
+def test_a_wrapper_that_moves_the_start_is_refused():
+    with pytest.raises(oc.ConfigurationError, match=r"schedule_free\(prodigy\) cannot run.*alone"):
+        oc.optimizers.schedule_free(prodigy())

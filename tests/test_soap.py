@@ -87,3 +87,13 @@ def test_refusals():
     for every in (0, 2.5):
         with pytest.raises(oc.ConfigurationError, match="precondition_frequency must be a whole"):
             soap(precondition_frequency=every)
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_solver_that_fails_names_its_leaf(front, capsys):
+    ours, grads = front(soap(**EAGER), tensors(0)), tensors(1)
+    grads["twin"][0, 0] = torch.nan
+    with pytest.raises(oc.ConfigurationError, match="soap failed on 'twin'.*skip_nonfinite=True"):
+        ours.step(grads)
+    assert not capsys.readouterr().err
+    close(train(ours, 3).params, train(front(soap(**EAGER), tensors(0)), 3).params)

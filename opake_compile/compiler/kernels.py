@@ -162,7 +162,8 @@ class Kernel:
             )
             for node, at in zip(stage.outputs, self.destinations, strict=True)
         ]
-        self.compute = _function(stage.module, inputs, outputs, program.opaque)
+        # Called as a module, it would print its code on stderr at any error.
+        self.compute = _function(stage.module.forward, inputs, outputs, program.opaque)
         self.key = repr((stage.signature, self.operands, self.destinations, inputs, outputs))
 
     def _lead(self, spec: Spec) -> Shape:

@@ -82,6 +82,7 @@ def _rms(last: LastStep | None) -> float | None:
             # A total with one value a worker was taken before the noise.
             if last is not None and name not in program.sums_per_worker:
                 totals, counts = last.schedule.totals, last.schedule.counts
+                name, key = (last.schedule.sums[program][own] for own in (name, key))
                 count = float(totals[key].tensor) if role == "total" else counts.get((role, key))
                 return math.sqrt(float(totals[name].tensor) / count) if count else None
     return None

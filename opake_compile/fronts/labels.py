@@ -10,15 +10,16 @@ from typing import Any
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.functional import Labelling, Transformation
 from opake_compile.fronts.rule import merged_options
-from opake_compile.fronts.trees import Tree, mismatch
+from opake_compile.fronts.trees import Tree, listing, mismatch
 from opake_compile.tracing.recipe import OPTION_DEFAULTS, recipe_of
 
 
 def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation:
     """An optimizer that steps each leaf with the rule of its label.
 
-    Global sums and a privacy plan span all the leaves. An option that holds for a whole optimizer
-    may be given to any one of the rules. `oc.compile` makes a parameter group of each label.
+    A privacy plan spans all the leaves, and so do global sums that mean the same in each rule. An
+    option that holds for a whole optimizer may be given to any one of the rules. `oc.compile` makes
+    a parameter group of each label.
 
     Args:
         rules: For each label, a rule that was called.
@@ -30,17 +31,27 @@ def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation
             f"{{'matrix': muon(), 'rest': adamw()}}; got {rules!r:.60}."
         )
     tree, rules = Tree(labels), dict(rules)
+    if tree.paths == [()] and labels not in list(rules):
+        raise InputTypeError(
+            "labels must be a tree like the parameters, such as {name: label_of(p) for name, p in "
+            f"model.named_parameters()}}; got {labels!r:.60}."
+        )
     by_name = dict(zip(tree.names, tree.flatten(labels, "labels"), strict=True))
     for name, label in by_name.items():
         if label not in list(rules):
-            raise ConfigurationError(f"{name!r} has the label {label!r}, which has no rule.")
+            raise ConfigurationError(
+                f"{name!r} has the label {label!r}, which has no rule. The rules' labels are "
+                f"{listing(rules)}."
+            )
 
     def group_of(names: Sequence[str], trained: Sequence[bool]) -> list[int]:
         missing = [
             n for n, wanted in zip(names, trained, strict=True) if wanted and n not in by_name
         ]
         if extra := sorted(by_name.keys() - set(names)) or missing:
-            raise mismatch("labels", missing, [name for name in extra if name not in missing])
+            unknown = [name for name in extra if name not in missing]
+            advice = "Give each trained parameter a label, under the parameter's own name."
+            raise mismatch("labels", missing, unknown, advice)
         return [list(rules).index(by_name[name]) if name in by_name else 0 for name in names]
 
     options = replace(merged_options(dict(OPTION_DEFAULTS), rules), passes=())

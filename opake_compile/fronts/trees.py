@@ -27,12 +27,16 @@ def listing(names: Iterable[Any], most: int = 4) -> str:
     return ", ".join(map(repr, names[:most])) + rest
 
 
-def mismatch(what: str, missing: Sequence[str], extra: Sequence[str]) -> ConfigurationError:
+def mismatch(
+    what: str,
+    missing: Sequence[str],
+    extra: Sequence[str],
+    advice: str = "Give the same tree, with None for a leaf that has no gradient.",
+) -> ConfigurationError:
     """The error for a tree whose leaves are not the parameters'."""
     faults = [f"{k}: {listing(v)}" for k, v in (("missing", missing), ("unknown", extra)) if v]
     return ConfigurationError(
-        f"The {what} do not match the optimizer's parameters ({'; '.join(faults)}). "
-        "Give the same tree, with None for a leaf that has no gradient."
+        f"The {what} do not match the optimizer's parameters ({'; '.join(faults)}). {advice}"
     )
 
 

@@ -18,6 +18,7 @@ from opake_compile.graph.ops import LIKES, op_name
 from opake_compile.graph.record import record
 from opake_compile.graph.source import Line, line_of, rule_error, users_frame
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
+from opake_compile.graph.sums import OwnSum, Use
 from opake_compile.graph.value import Value, unwrap
 from opake_compile.graph.walk import ancestors
 
@@ -34,6 +35,8 @@ class Slot:
         variance_of: The second moment whose noise variance this is.
         floors: For such a variance: the absolute floor, the relative one, and the moment's hat.
         shared: It is one number for the whole model, of which each leaf's state has a copy.
+        identity: For such a number, the rule that keeps it and that rule's name for it.
+        debiased: The rule divides it by `1 − decayᵗ`.
         optional: A checkpoint may lack it, as one from before its option was turned on does.
     """
 
@@ -44,6 +47,8 @@ class Slot:
     variance_of: str | None = None
     floors: tuple[Node | float | None, ...] = (None, None, None)
     shared: bool = False
+    identity: tuple[Use, str] | None = None
+    debiased: bool = False
     optional: bool = False
 
 
@@ -66,7 +71,7 @@ class RuleGraph:
             after the step it becomes the newest and the others age by one, without a copy.
         tests: The rule's tests of the step, and the answers with which this graph was traced.
         taken: Whether the step counts, if it may be skipped.
-        own_sums: The names of the global sums that the rule itself asked for, in order.
+        own_sums: The global sums that the rule itself asked for, by name.
         clipped: For each direction that is clipped, its sum of squares and its count of elements.
     """
 
@@ -84,7 +89,7 @@ class RuleGraph:
         self._answers, self._asked = answers, dict[Any, bool]()
         self.taken: Node | None = None
         self.rings: list[list[str]] = []
-        self.own_sums: list[str] = []
+        self.own_sums: dict[str, OwnSum] = {}
         self.clipped: list[tuple[str, Source]] = []
         self.honoured: set[str] = set()
         self.baked = False  # a number left the graph, so literals may vary from trace to trace
@@ -189,7 +194,10 @@ class RuleGraph:
         if spelt[test] not in self._asked:
             at = len(self.tests)
             if at == _MOST_TESTS:
-                raise rule_error(f"A rule may make at most {_MOST_TESTS} tests of the step.")
+                raise rule_error(
+                    f"A rule may make at most {_MOST_TESTS} tests of the step, and `in` makes one "
+                    "for each number. For a range, compare: `2 <= state.step < 50`."
+                )
             self.tests[test] = self._asked[spelt[test]] = (
                 at < len(self._answers) and self._answers[at]
             )

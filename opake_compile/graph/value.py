@@ -174,6 +174,11 @@ class Value:
         return operator.index(self.item())
 
     def __hash__(self) -> int:
+        if self.spec.host and self.node.meta.get("number") is None:
+            raise rule_error(
+                "A rule cannot look up the step or state in a set or a dict. Test the step against "
+                "a tuple, as in `if state.step in (1, 3)`, or use torch.where."
+            )
         return hash(self.item()) if self.spec.host else id(self)
 
     def __round__(self, digits: int | None = None) -> Any:

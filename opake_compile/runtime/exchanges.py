@@ -64,13 +64,13 @@ class Total:
 
     Attributes:
         parts: The outputs, by the processes to add them up over and by their device.
+        readers: The buckets that use it, each with its own name for it.
         values: The sum on each device that makes or reads it, as of the last step.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self) -> None:
         self.parts: dict[tuple[Groups, torch.device], list[Output]] = {}
-        self.readers: list[Operands] = []
+        self.readers: list[tuple[Operands, str]] = []
         self.values: dict[torch.device, Tensor] = {}
         self._sums: list[tuple[Any, Any, Tensor, Groups]] = []
         self._slices: list[tuple[Operands, Tensor]] = []
@@ -85,7 +85,7 @@ class Total:
         first = next(iter(self.parts.values()))[0]
         lead = first.operands.bucket.operands["part", first.node].shape({})
         devices = [device for _, device in self.parts]
-        for device in dict.fromkeys([*devices, *(r.bucket.leaf.device for r in self.readers)]):
+        for device in dict.fromkeys([*devices, *(r.bucket.leaf.device for r, _ in self.readers)]):
             self.values[device] = torch.zeros(lead, dtype=torch.float64, device=device)
         for (groups, device), outputs in self.parts.items():
             counts = [output.operands.bucket.rows(output.stage) for output in outputs]
@@ -100,9 +100,9 @@ class Total:
             # torch's own sum on a CPU depends on the number of threads.
             given, out = (rows.numpy(), total.numpy()) if rows.is_cpu else (rows, total)
             self._sums.append((given, out, total, groups))
-        for reader in self.readers:
+        for reader, name in self.readers:
             value = self.values[reader.bucket.leaf.device]
-            _set(reader, ("total", self.name), [value] * len(reader.bucket.leaves))
+            _set(reader, ("total", name), [value] * len(reader.bucket.leaves))
 
     def clear(self) -> None:
         """Before a step, zero the parts that no row will write."""
@@ -138,9 +138,9 @@ class Total:
             self.values = {total.device: total}
         elif not empty:  # no leaf of this step has a part in it
             self.values = {torch.device("cpu"): torch.zeros((), dtype=torch.float64, device="cpu")}
-        for reader in self.readers:
+        for reader, name in self.readers:
             value = None if empty else self.tensor.to(reader.bucket.leaf.device)
-            reader.bucket.columns["total", self.name].tensors = [value] * len(reader.bucket.leaves)
+            reader.bucket.columns["total", name].tensors = [value] * len(reader.bucket.leaves)
 
 
 def _set(operands: Operands, source: Any, tensors: list[Tensor]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.compiler.kernels import PLACE, Mode
+from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph.host import Number, Source
 from opake_compile.runtime import given, own_operands
@@ -22,17 +23,30 @@ from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import ModelNumber, as_held, shaped
 
 
+def counts_on_a_device(program: Program) -> ConfigurationError:
+    """The refusal of a rule that tests the step, with skip_nonfinite on a GPU."""
+    return ConfigurationError(
+        f"{program.recipe.name} tests the step, and the step counts are on a device, where "
+        "skip_nonfinite keeps them. Reading them would stall it. Use torch.where for the "
+        "test, or leave skip_nonfinite off."
+    )
+
+
 class Operands:
     """The addresses and tensors of one bucket.
 
     Attributes:
+        sums: From its program's names for the global sums to the schedule's.
+        parts: The same, for the sums that it adds to. A part of a repeated sum is put aside.
         active: The places in the bucket of the leaves that take part in this step.
         indices: Their places in the model.
         pointers: The address of each tensor that the step brought for them, column by column.
     """
 
-    def __init__(self, bucket: Bucket) -> None:
-        self.bucket, self.scalars = bucket, Scalars(bucket)
+    def __init__(self, bucket: Bucket, sums: dict[str, str]) -> None:
+        self.bucket, self.scalars, self.sums = bucket, Scalars(bucket), sums
+        firsts = {shared: name for name, shared in reversed(sums.items())}
+        self.parts = {k: s if firsts[s] == k else f"{s} again" for k, s in sums.items()}
         self._is_followed = bucket.mode == Mode.DIFFERENTIABLE
         self._everyone = list(range(len(bucket.leaves)))
         self._from_model = picker(bucket.indices)
@@ -103,11 +117,7 @@ class Operands:
         numbers = settings(self.bucket, program.tests.sources, inputs.hypers.readable, own)
         numbers[STEP] = gather(own(self._from_model(inputs.state.columns["step"]))) + 1
         if torch.is_tensor(numbers[STEP]):
-            raise ConfigurationError(
-                f"{program.recipe.name} tests the step, and the step counts are on a device, where "
-                "skip_nonfinite keeps them. Reading them would stall it. Use torch.where for the "
-                "test, or leave skip_nonfinite off."
-            )
+            raise counts_on_a_device(program)
         fits = np.ones(len(places), bool)
         for found, answer in zip(program.tests(numbers), program.answers, strict=True):
             fits &= found == answer

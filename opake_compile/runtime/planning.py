@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
+from torch.fx import Node
 
 from opake_compile.backends.table import Launch
 from opake_compile.compiler.kernels import Layout, Mode
 from opake_compile.compiler.program import Program
-from opake_compile.errors import RuleError
+from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks
 from opake_compile.graph.host import Source
 from opake_compile.runtime.arguments import Arguments
@@ -22,6 +23,10 @@ from opake_compile.runtime.operands import Operands
 from opake_compile.tracing.recipe import Options
 
 StreamDtypes = Mapping[Source, Sequence[torch.dtype | None]]
+
+
+class _SolverFailed(ConfigurationError, torch.linalg.LinAlgError):  # type: ignore[name-defined, misc]
+    """Code that catches torch's own error catches this too."""
 
 
 @dataclass
@@ -35,7 +40,27 @@ class RunStage:
     def __call__(self) -> None:
         if active := self.operands.active:
             for launch in self.launches or ():
-                launch(active)
+                try:
+                    launch(active)
+                except torch.linalg.LinAlgError:
+                    self._blame(launch)
+                    raise
+
+    def _blame(self, launch: Launch) -> None:
+        """Find the leaf that a solver failed on. A stage with a solver only reads."""
+        bucket = self.operands.bucket
+        for at in self.operands.active:
+            try:
+                launch([at])
+            except torch.linalg.LinAlgError as error:
+                advice = (
+                    " If a gradient has a NaN or an infinity, skip_nonfinite=True skips the step."
+                )
+                raise _SolverFailed(
+                    f"A solver in {bucket.program.recipe.name} failed on "
+                    f"{bucket.leaves[at].name!r}, and nothing was changed."
+                    f"{'' if bucket.program.target.skip_nonfinite else advice}\n{error}"
+                ) from None
 
 
 def make_buckets(
@@ -73,15 +98,19 @@ def make_buckets(
     return buckets
 
 
+def _sums_among(nodes: Sequence[Node], names: Mapping[str, str]) -> list[str]:
+    return [names[str(n.kwargs["name"])] for n in nodes if n.target is marks.global_sum]
+
+
 def order_reads(
     buckets: Sequence[Operands], mode: Mode, options: Options
 ) -> tuple[list[RunStage | Exchange], dict[str, Total]]:
     """The stages that read, in rounds with an exchange after each; and the global sums."""
-    totals = {name: Total(name) for b in buckets for name in b.bucket.program.sums}
+    totals = {name: Total() for operands in buckets for name in operands.parts.values()}
     for operands in buckets:
         for role, name in operands.bucket.columns:
             if role == "total":
-                totals[name].readers.append(operands)
+                totals[operands.sums[name]].readers.append((operands, name))
     entries: list[RunStage | Exchange] = []
     waiting = {b: 0 for b in buckets if len(b.bucket.tables) > 1}
     open_ = dict(totals)
@@ -89,14 +118,12 @@ def order_reads(
         exchange, before = Exchange(mode, options.process_group), len(entries)
         for operands, at in list(waiting.items()):
             bucket, stage = operands.bucket, operands.bucket.program.stages[at]
-            if any(
-                n.target is marks.global_sum and n.kwargs["name"] in open_ for n in stage.inputs
-            ):
+            if not open_.keys().isdisjoint(_sums_among(stage.inputs, operands.sums)):
                 continue
             entries.append(RunStage(operands, at))
             for output in (Output(operands, at, node) for node in stage.outputs):
                 if output.node.target is marks.global_sum:
-                    parts = totals[str(output.node.kwargs["name"])].parts
+                    parts = totals[operands.parts[str(output.node.kwargs["name"])]].parts
                     parts.setdefault((output.groups, bucket.leaf.device), []).append(output)
                 elif output.node.target is marks.shard_sum:
                     exchange.shard_sums.append(output)
@@ -108,11 +135,10 @@ def order_reads(
         if len(entries) == before:
             raise RuleError("The global sums of the rule's branches wait for each other.")
         unfinished = {
-            node.kwargs["name"]
+            name
             for operands, at in waiting.items()
             for stage in operands.bucket.program.stages[at:]
-            for node in stage.outputs
-            if node.target is marks.global_sum
+            for name in _sums_among(stage.outputs, operands.parts)
         }
         exchange.totals = [open_.pop(name) for name in list(open_) if name not in unfinished]
         entries.append(exchange)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.source import rule_error
 from opake_compile.passes.paired_stream import DROP_IT
 from opake_compile.runtime.inputs import PARAM
+from opake_compile.runtime.operands import counts_on_a_device
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.tracing.recipe import Recipe
 
@@ -37,13 +35,6 @@ def refuse_what_cannot_run(schedule: Schedule, recipe: Recipe) -> None:
             "A step across processes cannot be differentiated or run under vmap. "
             "Detach the gradients, or use workers= in one process."
         )
-    own = [{name: p.sums[name] for name in p.graph.own_sums} for p in programs]
-    for first, second in itertools.combinations(own, 2):
-        for name in first.keys() & second.keys():
-            if first[name] != second[name] and len(first) != len(second):
-                raise rule_error(
-                    "Leaves that take different branches meet in a global sum by the order of "
-                    "the calls, and here the branches make different numbers of calls. Make "
-                    "the same calls in each, or move them out of the branches.",
-                    first[name],
-                )
+    for bucket in schedule.buckets if options.skip_nonfinite else ():
+        if bucket.program.answers and bucket.leaf.device.type not in ("cpu", "meta"):
+            raise counts_on_a_device(bucket.program)

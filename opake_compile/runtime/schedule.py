@@ -18,6 +18,7 @@ from opake_compile.runtime import overlap
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
 from opake_compile.runtime.leaves import Leaf, Leaves
+from opake_compile.runtime.meeting import shared_names
 from opake_compile.runtime.operands import Operands
 from opake_compile.runtime.planning import RunStage, StreamDtypes, make_buckets, order_reads
 from opake_compile.runtime.scalars import settings
@@ -34,6 +35,7 @@ class Schedule:
         whole: Sharded leaves whose rule needs them whole, with their programs.
         slots: The names of all the state.
         draws: The streams of noise.
+        sums: For each program, from its names for the global sums to those in `totals`.
         counts: For each global mean, the number of elements that went into it at the last step.
     """
 
@@ -57,7 +59,8 @@ class Schedule:
             for index in bucket.indices * bucket.program.graph.needs_whole_leaf
         }
         self.arguments = list(dict.fromkeys(bucket.arguments for bucket in self.buckets))
-        self._operands = [Operands(bucket) for bucket in self.buckets]
+        self.sums = shared_names(self.programs)
+        self._operands = [Operands(bucket, self.sums[bucket.program]) for bucket in self.buckets]
         self._share_model_state()
         self._has_branches = any(program.answers for program in self.programs)
         self.reads, self.totals = order_reads(self._operands, mode, options)
@@ -73,17 +76,18 @@ class Schedule:
         self._agreed: Hyperparameters | None = None
 
     def _share_model_state(self) -> None:
-        """Groups with the same rule share it, whatever their arguments."""
-        holders: dict[tuple[Any, str], list[Operands]] = {}
+        """Groups with the same rule share it, whatever their arguments and wrappers."""
+        holders: dict[Any, list[tuple[str, Operands]]] = {}
         for operands in self._operands:
-            program = operands.bucket.program
-            for name, slot in program.slots.items():
+            for name, slot in operands.bucket.program.slots.items():
                 if slot.shared:
-                    owner = None if slot.optional else program.recipe.function
-                    holders.setdefault((owner, name), []).append(operands)
-        for (_, name), members in holders.items():
-            number = ModelNumber(name, sorted({at for b in members for at in b.bucket.indices}))
-            for operands in members:
+                    holders.setdefault(slot.identity or name, []).append((name, operands))
+        for members in holders.values():
+            leaves: dict[str, set[int]] = {}
+            for name, operands in members:
+                leaves.setdefault(name, set()).update(operands.bucket.indices)
+            number = ModelNumber({name: sorted(indices) for name, indices in leaves.items()})
+            for name, operands in members:
                 operands.scalars.model[name] = number
 
     def _check_branches(self, inputs: Inputs) -> None:
@@ -168,11 +172,12 @@ class Schedule:
         counts: dict[Source, Number] = {}
         self.counts = counts
         for operands in active if self.totals else ():
-            for name in operands.bucket.program.sums:
+            for name in operands.parts.values():
                 counts["elements", name] = counts.get(("elements", name), 0) + operands.elements
-        shared = counts | {("given", name): value for name, value in inputs.numbers.items()}
+        given = {("given", name): value for name, value in inputs.numbers.items()}
         for operands in active:
-            operands.prepare(inputs, shared)
+            own = {("elements", k): counts["elements", name] for k, name in operands.sums.items()}
+            operands.prepare(inputs, given | own)
         for arguments in self.arguments:
             arguments.upload()
         for operands in active:
@@ -183,7 +188,9 @@ class Schedule:
             entry()
         for operands in active:
             if operands.bucket.program.late is not None:
-                operands.scalars.finish({name: total.tensor for name, total in self.totals.items()})
+                operands.scalars.finish(
+                    {k: self.totals[n].tensor for k, n in operands.sums.items()}
+                )
 
     def write(self, inputs: Inputs) -> list[Any]:
         """Finish the step, and give each leaf's update unless it is in place."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,22 +51,24 @@ class StateColumns:
 class ModelNumber:
     """A piece of `state.model`. Each leaf of its rule has a copy, so checkpoints need no more."""
 
-    def __init__(self, name: str, indices: list[int]) -> None:
-        self._name, self._indices = name, indices
+    def __init__(self, holders: dict[str, list[int]]) -> None:
+        self._holders = holders  # by the name that they have for it, which a wrapper changes
 
     def read(self, state: StateColumns) -> Any:
         """Its value. A leaf that has not started may have lost its copy, or have the first one."""
-        column, steps = state.columns[self._name], state.columns["step"]
-        held = (at for at in self._indices if column[at] is not None)
-        first = next(held)
-        started = (
-            at for at in itertools.chain([first], held) if torch.is_tensor(steps[at]) or steps[at]
-        )
-        return column[next(started, first)]
+        steps, first = state.columns["step"], None
+        for name, indices in self._holders.items():
+            column = state.columns[name]
+            for at in indices:
+                if column[at] is not None and (torch.is_tensor(steps[at]) or steps[at]):
+                    return column[at]
+                first = column[at] if first is None else first
+        return first
 
     def write(self, state: StateColumns, value: Any) -> None:
         """Set it, also for the leaves that have no gradient."""
-        state.put(self._name, self._indices, [value] * len(self._indices))
+        for name, indices in self._holders.items():
+            state.put(name, indices, [value] * len(indices))
 
 
 def shaped(leaf: Leaf, spec: Spec, workers: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -13,10 +13,19 @@ from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.spec import NUMBER, ShapeUse, Spec
+from opake_compile.graph.sums import Use
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
 
 ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+class Scope(NamedTuple):
+    """A rule that is running: the outermost, or a base. `prefix` begins its states' names."""
+
+    prefix: str
+    options: dict[str, Any]
+    use: Use
 
 
 class Tracer:
@@ -32,11 +41,11 @@ class Tracer:
         self.graph = graph
         self.specs = specs
         self.guess = guess
-        self.scopes: list[tuple[str, dict[str, Any]]] = []
+        self.scopes: list[Scope] = []
         self.unstarted: set[str] = set()
-        self._counts: dict[str, int] = {}
+        self._counts: dict[Any, int] = {}
 
-    def number(self, kind: str) -> int:
+    def number(self, kind: Any) -> int:
         """Count the calls of a kind. Leaves that take different branches meet by this number."""
         self._counts[kind] = self._counts.get(kind, 0) + 1
         return self._counts[kind]

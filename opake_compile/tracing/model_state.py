@@ -19,6 +19,7 @@ class ModelState:
 
     def __init__(self, tracer: Tracer, prefix: str) -> None:
         self._tracer, self._graph, self._prefix = tracer, tracer.graph, prefix
+        self._use = tracer.scopes[-1].use
 
     def read(self, name: str, init: Any = 0.0) -> Tensor:
         """Last step's value, or at the first step `init`, which may use hyper-parameters."""
@@ -31,7 +32,8 @@ class ModelState:
         if not start.spec.host or self._leafs_own(start):
             raise rule_error(f"The init of the model's {name!r} must be one number for all leaves.")
         is_literal = isinstance(init, (int, float))
-        return as_tensor(graph.declare(name, NUMBER, init if is_literal else start, shared=True))
+        init, identity = init if is_literal else start, (self._use, name.removeprefix(self._prefix))
+        return as_tensor(graph.declare(name, NUMBER, init, shared=True, identity=identity))
 
     def write(self, name: str, value: Any) -> None:
         """Set this step's value, made from global sums, hyper-parameters and such numbers."""

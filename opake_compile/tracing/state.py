@@ -12,8 +12,9 @@ from opake_compile.graph import marks
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.spec import NUMBER, Spec, Target
+from opake_compile.graph.sums import Use
 from opake_compile.graph.value import Value
-from opake_compile.tracing.context import Tracer, as_tensor, require
+from opake_compile.tracing.context import Scope, Tracer, as_tensor, require
 from opake_compile.tracing.model_state import ModelState
 from opake_compile.tracing.recipe import MARK_OPTIONS, Recipe, is_transformation, recipe_of
 
@@ -134,6 +135,12 @@ class RuleState:
                 p = graph.mark(marks.noise_free, p)
             prefix = f"{self._prefix}{name}."
             return as_tensor(run_rule(self._tracer, recipe, g, p, prefix, self._options))
+        if getattr(base, "labelling", None) is not None:
+            outer = self._tracer.scopes[-1].use.function.__name__
+            raise ConfigurationError(
+                f"{outer} cannot take by_label as its base. Wrap each rule instead: "
+                f"by_label({{label: {outer}(rule) for label, rule in rules.items()}}, labels)."
+            )
         if not is_transformation(base):
             raise ConfigurationError(
                 f"The base must be an optimizer such as adamw(), called; got {base!r}."
@@ -148,6 +155,7 @@ class RuleState:
         return as_tensor(graph.input("foreign", self._prefix + name, graph.grad_spec, name))
 
     def _hat(self, name: str, decay: Any) -> Any:
+        self._graph.slots[self._prefix + name].debiased = True
         hat = 1 / (1 - decay**self.step)
         hat.node.meta["label"] = f"hat_{name}"
         return hat
@@ -187,7 +195,8 @@ def run_rule(
     options = {k: outer[k] if given[k] is off else given[k] for k, off in MARK_OPTIONS.items()}
     _check_mark_options(options)
     everything = {**vars(recipe.options), **given, **options}
-    tracer.scopes.append((prefix, options))
+    use = Use(recipe.function, tracer.number(recipe.function))
+    tracer.scopes.append(Scope(prefix, options, use))
     try:
         state = RuleState(tracer, prefix, options)
         return recipe.function(g, p, state, **{k: everything[k] for k in recipe.parameters})

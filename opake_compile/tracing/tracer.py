@@ -17,7 +17,7 @@ import torch
 
 from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, RuleError
-from opake_compile.graph import ops
+from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.host import HostFunction, Source
 from opake_compile.graph.record import as_operand
@@ -135,12 +135,13 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
     graph.update = update.node
 
 
-def _is_reached(graph: RuleGraph, hypers: Hypers) -> bool:
-    """Whether any of the first few thousand steps gives the answers of a graph's trace."""
-    inputs: dict[Source, Any] = {("step", None): np.arange(1.0, _STEPS_TRIED), **hypers.readable}
+def first_step(graph: RuleGraph, hypers: Hypers, most: int = _STEPS_TRIED) -> int | None:
+    """The first step that gives the answers of a graph's trace, if there is one up to `most`."""
+    inputs: dict[Source, Any] = {("step", None): np.arange(1.0, most + 1), **hypers.readable}
     inputs |= {("size", axis): size for axis, size in enumerate(graph.shape)}
     found = zip(HostFunction(list(graph.tests))(inputs), graph.tests.values(), strict=True)
-    return bool(np.any(functools.reduce(np.logical_and, [a == b for a, b in found], True)))
+    fits = functools.reduce(np.logical_and, [a == b for a, b in found], True)
+    return int(np.argmax(fits)) + 1 if np.any(fits) else None
 
 
 def _trace_branches(
@@ -156,7 +157,7 @@ def _trace_branches(
             graphs.append(graph)
         except (RuleError, ConfigurationError) as error:
             # No step may give these answers together, as for `step == 1` and `step > 5`.
-            if _is_reached(graph, hypers):
+            if first_step(graph, hypers):
                 if error.__cause__ is not None and (
                     names := tracer.unstarted - graph.writes.keys()
                 ):
@@ -200,18 +201,37 @@ def _rank(spec: Spec | None) -> int:
     return -1 if spec is None else len(spec.shape) - spec.host
 
 
-def _check_inits(graph: RuleGraph) -> None:
+def _check_inits(recipe: Recipe, graph: RuleGraph) -> None:
     for name, slot in graph.slots.items():
         if not isinstance(slot.init, torch.fx.Node):
             continue
-        for node in ancestors([slot.init], stop=lambda node: ops.op_name(node) in ops.LIKES):
+        nodes = ancestors([slot.init], stop=lambda node: ops.op_name(node) in ops.LIKES)
+        for node in nodes:
             role = node.meta["source"][0] if node.op == "placeholder" else "param"
             if role not in ("param", "hyper", "size", "constant") or "name" in node.kwargs:
+                if any(n.target is marks.noise_free and node in ancestors([n]) for n in nodes):
+                    raise ConfigurationError(
+                        f"{recipe.name} cannot run: the base starts its state {name!r} from the "
+                        "parameter, and the rule around it hands it another value in the "
+                        "parameter's place. Choose another base, or use this one alone or in a "
+                        "rule that passes p on as it is, as weight_ema does."
+                    )
                 raise rule_error(
                     f"The init of {name!r} may use only p and hyper-parameters. To start from the "
                     "first gradient, use torch.where(state.step == 1, g, ...).",
                     slot.line,
                 )
+
+
+def _check_hats(graphs: list[RuleGraph]) -> None:
+    for name, slot in (item for graph in graphs for item in graph.slots.items()):
+        if slot.debiased and not all(name in graph.writes for graph in graphs):
+            raise rule_error(
+                f"debias=True goes by the parameter's step, but {name!r} rests on one side of a "
+                "test of the step. Advance it at every step, or leave debias off and divide by "
+                "state.ema('weight', 1.0, decay), advanced beside it.",
+                slot.line,
+            )
 
 
 def trace(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[RuleGraph]:
@@ -220,8 +240,9 @@ def trace(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[
         graphs = _trace_until_stable(recipe, hypers, shape, target, full=False)
     except RuleError:  # perhaps it treats state as a tensor before it has written one
         graphs = _trace_until_stable(recipe, hypers, shape, target, full=True)
+    _check_hats(graphs)
     for graph in graphs:
-        _check_inits(graph)
+        _check_inits(recipe, graph)
         graph.check()
         if not spec_of(graph.update).full:  # the shapes agree by chance, as for a transposed square
             graph.use_shape(ShapeUse.SHAPE)

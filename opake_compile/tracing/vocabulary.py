@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
 from opake_compile.errors import RuleError
 from opake_compile.graph import marks
+from opake_compile.graph.source import line_of, users_frame
+from opake_compile.graph.sums import OwnSum, expression_of
 from opake_compile.graph.value import Value
 from opake_compile.tracing.context import ACTIVE, Tracer, as_tensor, require
 
@@ -19,16 +22,20 @@ def _tracer(function: str) -> Tracer:
     return tracer
 
 
-def _next_sum(tracer: Tracer) -> str:
-    tracer.graph.own_sums.append(f"sum {tracer.number('sum')}")
-    return tracer.graph.own_sums[-1]
+def _own_sum(tracer: Tracer, make: Callable[[Value, str], Value], x: Tensor) -> Tensor:
+    graph, use, frame = tracer.graph, tracer.scopes[-1].use, users_frame()
+    name = f"sum {tracer.number('sum')}"
+    result = make(tracer.as_value(x), name)
+    expression, site = expression_of(result.node, graph.constants), (frame.f_code, frame.f_lasti)
+    graph.own_sums[name] = OwnSum(use, tracer.number(use), expression, site, line_of(frame))
+    return as_tensor(result)
 
 
 def direction(u: Tensor) -> Tensor:
     """Mark the value that `update_rms_clip` acts on, and return it clipped."""
     tracer = _tracer("direction")
     tracer.honour("update_rms_clip")
-    prefix, options = tracer.scopes[-1]
+    prefix, options, _ = tracer.scopes[-1]
     name = f"{prefix}direction {tracer.number(prefix + 'direction')}"
     clip = options["update_rms_clip"]
     return as_tensor(tracer.graph.mark(marks.direction, tracer.as_value(u), clip=clip, name=name))
@@ -37,7 +44,7 @@ def direction(u: Tensor) -> Tensor:
 def global_sum(x: Tensor) -> Tensor:
     """The sum of `x` over every element of every parameter that has a gradient."""
     tracer = _tracer("global_sum")
-    return as_tensor(tracer.graph.total(tracer.as_value(x), _next_sum(tracer)))
+    return _own_sum(tracer, tracer.graph.total, x)
 
 
 def global_norm(x: Tensor) -> Tensor:
@@ -50,7 +57,7 @@ def global_norm(x: Tensor) -> Tensor:
 def global_rms(x: Tensor) -> Tensor:
     """The root mean square of `x` over the whole model."""
     tracer = _tracer("global_rms")
-    return as_tensor(tracer.graph.root_mean_square(tracer.as_value(x), _next_sum(tracer)))
+    return _own_sum(tracer, tracer.graph.root_mean_square, x)
 
 
 def gaussian(like: Tensor, stddev: float | Tensor) -> Tensor:

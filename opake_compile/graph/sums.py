@@ -1,0 +1,65 @@
+"""What tells one of a rule's global sums from another rule's."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opake_compile.graph import marks
+from opake_compile.graph.ops import op_name
+from opake_compile.graph.source import Line
+from opake_compile.graph.walk import ancestors
+
+
+class Use(NamedTuple):
+    """A rule's function, and which of its runs in one trace this is: a base may be used twice."""
+
+    function: Any
+    number: int
+
+
+class OwnSum(NamedTuple):
+    """A global sum that a rule asked for.
+
+    Attributes:
+        use: The innermost rule that was running.
+        order: Its place among that one's sums.
+        expression: A digest of what it adds up.
+        site: The call's place in the code, which is finer than its line.
+    """
+
+    use: Use
+    order: int
+    expression: str
+    site: Any
+    line: Line
+
+
+def expression_of(result: Node, constants: Sequence[Tensor]) -> str:
+    """A digest that is the same for the same maths, whichever rule or wrapper it stands in."""
+    spelt: dict[Node, str] = {}
+    for node in ancestors([result]):
+        if node.op == "placeholder":
+            role, key = node.meta["source"]
+            if role == "state":
+                key = key.rpartition(".")[2]  # less a wrapper's prefix
+            elif role == "constant":
+                key = constants[key].tolist()
+            words: Any = role if role == "elements" else (role, key)
+        else:
+            name, args = op_name(node), tuple(map_arg(node.args, spelt.__getitem__))
+            if node.target in marks.HINTS or name == "to":
+                spelt[node] = spelt[node.all_input_nodes[0]]
+                continue
+            if name == "square" or (name == "pow" and args[1:] == (2,)):
+                name, args = "mul", args[:1] * 2
+            details = {} if node.target is marks.global_sum else dict(node.kwargs)
+            operands = sorted(map(repr, args)) if name in ("add", "mul") else args
+            words = name, operands, map_arg(details, spelt.__getitem__)
+        spelt[node] = hashlib.sha256(repr(words).encode()).hexdigest()
+    return spelt[result]
