@@ -72,6 +72,21 @@ def test_the_base_keeps_its_correction_and_its_clip():
     close(ours.state.average, {name: (first[name] + plain.params[name]) / 2 for name in first})
 
 
+@pytest.mark.filterwarnings("error")
+def test_eval_warns_of_a_group_with_no_average():
+    def trained(rule):
+        model = mlp()
+        named = list(model.named_parameters())
+        groups = [{"params": named[::2], "rule": rule}, {"params": named[1::2]}]
+        fit(model, optimizer := oc.compile(weight_ema(adamw(), **EAGER), groups), 2)
+        return optimizer
+
+    with pytest.warns(UserWarning, match="leaves '0.weight', '2.weight' unchanged") as caught:
+        trained(adam()).eval()
+    assert caught[0].filename == __file__
+    trained(weight_ema(adam())).eval()
+
+
 def test_a_decay_out_of_range_is_refused():
     with pytest.raises(oc.ConfigurationError, match=r"decay must lie in \[0, 1\]; got 1.5"):
         weight_ema(adam(), 1.5)

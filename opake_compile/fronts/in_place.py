@@ -20,6 +20,7 @@ from opake_compile.fronts import diagnostics, gradients, habits, private
 from opake_compile.fronts.groups import PAIRED, STEP, TRAIN_PARAM, TRAINING, GroupedOptimizer, Model
 from opake_compile.fronts.parameters import check_twins, trained
 from opake_compile.fronts.preparation import Request, prepare
+from opake_compile.fronts.trees import listing
 from opake_compile.runtime.leaves import FLOATS, Leaves
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.state import StateColumns
@@ -180,13 +181,21 @@ class CompiledOptimizer(GroupedOptimizer):
 
     def _published(self) -> list[tuple[Tensor, str]]:
         """The parameters that `eval` replaces, each with the name of the state that it takes."""
-        params = self._model().params
-        return [
-            (params[at], name)
-            for at, _, program in self._programs(self._has_started)
+        params, programs = self._model().params, self._programs(self._has_started)
+        found = [
+            (params[at], name, program.recipe)
+            for at, _, program in programs
             for name, slot in program.slots.items()
             if slot.published
         ]
+        averaging = {recipe for _, _, recipe in found}
+        if found and (rest := [leaf.name for _, leaf, p in programs if p.recipe not in averaging]):
+            warnings.warn(
+                f"eval() leaves {listing(rest)} unchanged: their group's rule keeps no average. "
+                "To average the whole model, wrap each group's rule.",
+                stacklevel=4,
+            )
+        return [(param, name) for param, name, _ in found]
 
     @torch.no_grad()
     def eval(self) -> None:
