@@ -138,7 +138,21 @@ def test_a_lazy_module():
     close(run(ours), run(torch.optim.AdamW))
 
 
-@pytest.mark.parametrize("opt", [adamw(**EAGER), schedule_free(adamw(**EAGER))])
+BY_LABEL = oc.by_label(
+    {"weight": oc.optimizers.muon(), "bias": adamw(**EAGER)},
+    {name: name.partition(".")[2] for name in mlp().state_dict()},
+)
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        adamw(**EAGER),
+        schedule_free(adamw(**EAGER)),
+        adamw(lambda step: 0.5**step, **EAGER),
+        BY_LABEL,
+    ],
+)
 def test_a_flattened_distributed_checkpoint(opt):
     options = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
     fit(a := mlp(), first := oc.compile(opt, a), 2)
@@ -146,6 +160,13 @@ def test_a_flattened_distributed_checkpoint(opt):
     saved = dcp.get_optimizer_state_dict(a, first, options=options)
     dcp.set_optimizer_state_dict(b, second, saved, options=options)
     close(fit(b, second, 2), fit(a, first, 2))
+
+
+def test_the_place_of_a_groups_code_is_not_loaded():
+    params = [torch.zeros(2)]
+    saved = oc.compile(adamw(), [{"params": params, "rule": adamw(lambda step: 0.5)}]).state_dict()
+    (plain := oc.compile(adamw(0.25), params)).load_state_dict(saved)
+    assert plain.param_groups[0]["lr"] == 0.25 and "rule" not in plain.param_groups[0]
 
 
 def test_a_rule_from_a_notebook_goes_through_cloudpickle():

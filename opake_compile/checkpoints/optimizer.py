@@ -50,6 +50,8 @@ from opake_compile.tracing.recipe import (
 )
 
 NAMES, INNER = "opake_names", "opake_inner"
+# In the place of code or an option. A flattened distributed checkpoint needs every key of a group.
+_NOT_SAVED = "opake_not_saved"
 
 
 def copied(state: Mapping[str, Any], copy: Callable[[Any], Any] = values.copy_of) -> dict[str, Any]:
@@ -113,9 +115,10 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
             del states[at]
     groups: list[dict[str, Any]] = [
         {
-            key: optree.tree_map(values.copy_of, primitive(v))
+            key: _NOT_SAVED
+            if callable(v) or key in OPTION_DEFAULTS or is_transformation(v)
+            else optree.tree_map(values.copy_of, primitive(v))
             for key, v in group.items()
-            if not callable(v) and key not in OPTION_DEFAULTS and not is_transformation(v)
         }
         | {NAMES: [model.names[at] for at in group["params"]]}
         for group in saved["param_groups"]
@@ -231,7 +234,10 @@ class Loader:
         is_whole = isinstance(saved.get("state"), Mapping) and isinstance(theirs, list)
         if not is_whole or not all(isinstance(g, dict) and "params" in g for g in theirs):
             raise CheckpointError("The checkpoint is damaged: it lacks its state or its groups.")
-        theirs = self._with_frozen(theirs)
+        theirs = [
+            {k: v for k, v in group.items() if not (isinstance(v, str) and v == _NOT_SAVED)}
+            for group in self._with_frozen(theirs)
+        ]
         self.run = private.read(optimizer._ledger, *map(theirs[0].get, (private.PRIVACY, STEP)))
         is_torchs = RULE not in theirs[0]
         keys = [key for group in theirs for key in group["params"]]
