@@ -7,7 +7,7 @@ import pytest
 
 import opake_compile as oc
 from helpers import ROOT
-from opake_compile.cli import main
+from opake_compile.cli import inputs, main
 from opake_compile.passes import noise_variance
 
 RULES = ROOT / "examples/rules.py"
@@ -25,6 +25,10 @@ def of_a_sign(g, p, state):
 @oc.rule
 def diverges(g, p, state):
     return (-g.abs()).sqrt()
+
+@oc.rule
+def late(g, p, state, after=100, sign=-1):
+    return (sign * g.abs()).sqrt() if state.step > after else g
 """
 
 
@@ -122,7 +126,7 @@ def test_a_mistake_gets_one_line(run, words, message):
             ["clip21_sgd2m", "lr=0.1", "beta1=0.5", "beta2=0.5", "tau=1", "noise_stddev=1"],
             "ok ok skip",
         ),
-        (["faulty.py:of_a_sign"], "ok ok FAIL"),
+        (["faulty.py:of_a_sign"], "ok ok skip"),
         (["faulty.py:diverges"], "FAIL FAIL skip"),
     ],
 )
@@ -130,6 +134,36 @@ def test_check(run, words, verdicts):
     status, out, _ = run("check", *words)
     assert [line.split()[0] for line in out.splitlines()] == verdicts.split(), out
     assert status == ("FAIL" in verdicts)
+
+
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        (["faulty.py:late"], "FAIL  tests of the step: when t > after, the parameters are not"),
+        (["faulty.py:late", "sign=1"], "ok    tests of the step"),
+        (["faulty.py:late", "after=1e9"], "skip  tests of the step: not run"),
+        (["soap"], "skip  noise correction: the rule cannot take it"),
+    ],
+)
+def test_check_takes_each_side_or_says_that_it_did_not(run, words, line):
+    optimizer = inputs.optimizer
+
+    def eagerly(name, arguments):
+        return optimizer(name, arguments | {"backend": "eager"})
+
+    with mock.patch.object(inputs, "optimizer", eagerly):
+        status, out, _ = run("check", *words)
+    assert line in out and status == line.startswith("FAIL")
+
+
+def test_check_refuses_a_correction_that_was_asked_for(run):
+    status, _, err = run("check", "soap", "noise_bias_correction=True")
+    assert status == 2 and "_soap.py" in err
+
+
+def test_explain_leaves_out_what_a_rule_refuses(run):
+    status, out, _ = run("explain", "muon", "backend=eager")
+    assert status == 0 and "on 2 leaves" in out and "shapes: '0.bias', '2.bias'" in out
 
 
 def test_check_finds_a_correction_that_is_wrong(run):

@@ -1,6 +1,7 @@
 """Tests of the step, state for the whole model, and a rule for each group."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -101,6 +102,14 @@ def sometimes_corrected(g, p, state):
     return g / (state.second_moment("v", g, 0.9) if state.step % 2 == 1 else state.read("v"))
 
 
+def sometimes_debiased(g, p, state):
+    return state.ema("m", g, 0.9, debias=True) if state.step % 2 == 0 else g
+
+
+def sometimes_a_base(g, p, state):
+    return state.apply("inner", adamw(), g, p) if state.step > 9000 else g
+
+
 def from_a_leaf(g, p, state):
     state.model.write("x", g.sum())
     return g
@@ -119,6 +128,10 @@ def twice_named(g, p, state):
     ("function", "options", "message"),
     [
         (endless, {}, "at most 12 tests"),
+        (lambda g, p, state: g if state.step in range(2, 50) else -g, {}, "2 <= state.step < 50"),
+        (lambda g, p, state: g if state.step in {1, 3} else -g, {}, "against a tuple"),
+        (sometimes_debiased, {}, "'m' rests on one side"),
+        (sometimes_a_base, {}, "'inner.mu' rests on one side"),
         (sometimes_corrected, CORRECTED, "corrected second moment at some steps"),
         (lambda g, p, state: g * int(state.step), {}, "outside an `if`"),
         (lambda g, p, state: g if state.step == 1 else g.nothing(), {}, "AttributeError"),
@@ -130,6 +143,35 @@ def twice_named(g, p, state):
 def test_what_is_refused(function, options, message):
     with pytest.raises(oc.RuleError, match=message):
         InPlace(oc.rule(function)(**options, **EAGER), tensors(0)).step(tensors(1))
+
+
+def test_the_remedies_that_those_errors_give():
+    @oc.rule
+    def rule(g, p, state):
+        if state.step in (1, 3) or 5 <= state.step < 50:
+            return state.ema("m", g, 0.9) / state.ema("weight", 1.0, 0.9)
+        return 0 * g
+
+    ours = train(InPlace(rule(**EAGER), [torch.zeros(1)]), 6, lambda step: [torch.ones(1)])
+    assert ours.params[0].item() == pytest.approx(4)
+
+
+def test_the_report_gives_each_branchs_steps():
+    report = oc.explain(lookahead(grad_norm_clip=2.0, skip_nonfinite=True, **EAGER), tensors(0))
+    conditions = ["t % k ≠ 0", "t % k == 0"]
+    assert [graph.condition for graph in report.graphs] == conditions
+    assert [graph["condition"] for graph in json.loads(report.to_json())["graphs"]] == conditions
+    assert all(sorted(graph.leaves) == sorted(SMALL) for graph in report.graphs)
+    for text in (str(report), report.text().partition("Source")[2], report.to_html()):
+        assert all(f", when {condition}" in text for condition in conditions)
+    assert "slow ←" in str(report).partition("What differs")[2]
+    assert "grad_norm_clip=2.0, skip_nonfinite=True" in " ".join(str(report).split())
+
+
+def test_the_report_for_a_gpu_refuses_what_a_gpu_would():
+    pytest.importorskip("triton")
+    with pytest.raises(oc.ConfigurationError, match="lookahead tests the step"):
+        oc.explain(lookahead(skip_nonfinite=True, **EAGER), tensors(0), target="cuda")
 
 
 @oc.rule
@@ -260,6 +302,10 @@ def test_mistakes_with_several_rules():
         oc.compile(adamw(), [{"params": params, "rule": lion(), "eps": 1.0}])
     with pytest.raises(oc.ConfigurationError, match="'bias' has the label 'rest', which has no"):
         oc.by_label({"matrix": lion()}, LABELS)
-    with pytest.raises(oc.ConfigurationError, match="missing: 'bias'"):
+    with pytest.raises(oc.ConfigurationError, match="missing: 'bias'.* Give each trained"):
         oc.by_label({"a": lion()}, dict.fromkeys(list(SMALL)[1:], "a")).init(tensors(0))
+    with pytest.raises(oc.InputTypeError, match="labels must be a tree like the parameters"):
+        oc.by_label({"a": lion()}, lambda name: "a")
+    with pytest.raises(oc.ConfigurationError, match="weight_ema cannot take by_label"):
+        oc.optimizers.weight_ema(oc.by_label({"a": lion()}, ["a"]))
     same(params, [torch.zeros(2)])

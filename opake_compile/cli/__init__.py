@@ -12,6 +12,8 @@ from pathlib import Path
 import opake_compile as oc
 from opake_compile.cli import check, inputs
 from opake_compile.cli.models import MODELS
+from opake_compile.errors import UnfitLeaf
+from opake_compile.fronts.trees import listing
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +52,15 @@ def _list() -> None:
 
 def _explain(args: argparse.Namespace) -> None:
     opt = inputs.optimizer(args.rule, inputs.options(args.options))
-    report = oc.explain(opt, inputs.model(args.model, args.dtype), target=args.target)
+    model = inputs.model(args.model, args.dtype)
+    try:
+        report = oc.explain(opt, model, target=args.target)
+    except UnfitLeaf:  # as a rule for matrices refuses a bias
+        params = dict(model if isinstance(model, list) else model.named_parameters())
+        kept = inputs.fitting(opt, {name: tuple(p.shape) for name, p in params.items()})
+        report = oc.explain(opt, [(name, params[name]) for name in kept], target=args.target)
+        others = listing(name for name in params if name not in kept)
+        report.notes.append(f"Left out, since the rule refuses their shapes: {others}.")
     if args.html:
         args.html.write_text(report.to_html(), encoding="utf-8")
     if args.json not in (None, "-"):

@@ -1,4 +1,4 @@
-"""`opake-compile check`: three tests of a rule, on a small model in float64."""
+"""`opake-compile check`: tests of a rule, on a small model in float64."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ import torch
 
 import opake_compile as oc
 from opake_compile.cli import inputs
-from opake_compile.errors import UnfitLeaf
+from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.spec import Target
+from opake_compile.report.equations import Printer
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves
-from opake_compile.tracing.tracer import trace
+from opake_compile.tracing.recipe import Hypers
+from opake_compile.tracing.tracer import first_step, trace
 
 _SHAPES = {"bias": (7,), "small": (5, 7), "twin": (5, 7), "large": (150, 256)}
-_STEPS, _SIGMA = 8, 0.5
+_STEPS, _LAST_STEP, _SIGMA = 8, 1_000_000, 0.5
 Params = dict[str, torch.Tensor]
 
 
@@ -44,6 +46,12 @@ def _train(opt: Any, params: Params, steps: range, saved: Any = None) -> Any:
 def _gap(first: Params, second: Params) -> float:
     gaps = [((first[k] - second[k]).abs() / (1 + second[k].abs())).max() for k in first]
     return float(torch.stack(gaps).max())
+
+
+def _agreement(first: Params, second: Params) -> tuple[bool, str]:
+    gap = _gap(first, second)
+    detail = "the parameters are not finite" if math.isnan(gap) else f"largest difference {gap:.1e}"
+    return gap <= 1e-9, detail
 
 
 def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
@@ -89,37 +97,36 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
     return passed, f"measured over derived variance: {figures}"
 
 
-def _fitting_shapes(opt: Any) -> dict[str, tuple[int, ...]]:
-    """The shapes that the rule does not refuse with `oc.require`."""
-    recipe, shapes, refusal = opt.recipe, {}, None
-    for name, shape in _SHAPES.items():
-        try:
-            trace(
-                recipe,
-                recipe.resolve(recipe.defaults, 0),
-                shape,
-                Target(workers=recipe.options.workers),
-            )
-            shapes[name] = shape
-        except UnfitLeaf as error:
-            refusal = error
-    if refusal and not shapes:
-        raise refusal
-    return shapes
+def _late_branches(
+    compiled: Any, eager: Any, shapes: Any, graphs: list[RuleGraph], hypers: Hypers
+) -> tuple[bool | None, str]:
+    """Set the counts forward, to take each side of a test of the step that comes later."""
+    firsts = [(graph, first_step(graph, hypers, _LAST_STEP)) for graph in graphs]
+    late = {step: Printer().condition(graph) for graph, step in firsts if step and step > _STEPS}
+    runs = [_random(shapes, 0), _random(shapes, 0)]
+    for step in sorted(late):
+        for opt, params in zip((compiled, eager), runs, strict=True):
+            params.update(_random(shapes, 0))
+            saved = _train(opt, params, range(_STEPS)).state_dict()
+            for state in saved["state"].values():
+                state["step"] = step - 1
+            _train(opt, params, range(_STEPS, _STEPS + 1), saved)
+        passed, detail = _agreement(*runs)
+        if not passed:
+            return False, f"when {late[step]}, {detail}"
+    if never := {Printer().condition(graph): None for graph, step in firsts if not step}:
+        return None, f"not run, since no step up to {_LAST_STEP:,} has {', or '.join(never)}"
+    return True, "each side was run"
 
 
 def run(rule: str, options: dict[str, Any]) -> bool:
     """Print the result of each test, and give whether all passed."""
     opt = inputs.optimizer(rule, options)
-    shapes, recipe = _fitting_shapes(opt), opt.recipe
+    shapes, recipe = inputs.fitting(opt, _SHAPES), opt.recipe
     target = Target(workers=recipe.options.workers)
     hypers = recipe.resolve(recipe.defaults, 0)
-    honoured = {
-        o
-        for shape in shapes.values()
-        for graph in trace(recipe, hypers, shape, target)
-        for o in graph.honoured
-    }
+    graphs = [graph for shape in shapes.values() for graph in trace(recipe, hypers, shape, target)]
+    honoured = {option for graph in graphs for option in graph.honoured}
     if "key" in honoured:
         options = {"key": 0} | options  # so that two runs draw the same noise
     compiled, eager = (
@@ -137,9 +144,9 @@ def run(rule: str, options: dict[str, Any]) -> bool:
     unbroken, reference, resumed = (_random(shapes, 0) for _ in range(3))
     _train(compiled, unbroken, range(_STEPS))
     _train(eager, reference, range(_STEPS))
-    gap = _gap(unbroken, reference)
-    detail = "the parameters are not finite" if math.isnan(gap) else f"largest difference {gap:.1e}"
-    report("compiled against eager", gap <= 1e-9, detail)
+    report("compiled against eager", *_agreement(unbroken, reference))
+    if any(graph.tests for graph in graphs):
+        report("tests of the step", *_late_branches(compiled, eager, shapes, graphs, hypers))
 
     file = io.BytesIO()
     torch.save(_train(compiled, resumed, range(_STEPS // 2)).state_dict(), file)
@@ -156,6 +163,6 @@ def run(rule: str, options: dict[str, Any]) -> bool:
             rule, options | {"noise_bias_correction": True, "backend": "eager"}
         )
         report("noise correction", *_variance(corrected, shapes))
-    except oc.RuleError as error:
-        report("noise correction", False, " ".join(str(error).split()))
+    except oc.RuleError as error:  # had it been asked for, the first run would have raised this
+        report("noise correction", None, f"the rule cannot take it. {' '.join(str(error).split())}")
     return all(results)

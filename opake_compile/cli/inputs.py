@@ -12,7 +12,10 @@ from typing import Any
 import torch
 
 import opake_compile as oc
-from opake_compile.cli.models import MODELS
+from opake_compile.cli.models import MODELS, Shapes
+from opake_compile.errors import UnfitLeaf
+from opake_compile.graph.spec import Target
+from opake_compile.tracing.tracer import trace
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 
@@ -80,6 +83,20 @@ def options(words: Sequence[str]) -> dict[str, Any]:
                 f"Cannot read {word!r}. Write NAME=VALUE, as in lr=0.1."
             ) from None
     return result
+
+
+def fitting(opt: Any, shapes: Shapes) -> Shapes:
+    """The shapes that a rule does not refuse with `oc.require`. It is an error if there is none."""
+    recipe, refusals = opt.recipe, {}
+    hypers, target = recipe.resolve(recipe.defaults, 0), Target(workers=recipe.options.workers)
+    for shape in dict.fromkeys(shapes.values()):
+        try:
+            trace(recipe, hypers, shape, target)
+        except UnfitLeaf as error:
+            refusals[shape] = error
+    if result := {name: shape for name, shape in shapes.items() if shape not in refusals}:
+        return result
+    raise next(iter(refusals.values()))
 
 
 def model(name: str, dtype: str) -> Any:

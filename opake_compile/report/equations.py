@@ -13,6 +13,7 @@ from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import Line
 from opake_compile.graph.spec import spec_of
+from opake_compile.graph.walk import ancestors
 
 _ATOM = 9
 _INFIX = {
@@ -23,6 +24,7 @@ _INFIX = {
     "mul": ("·", 3), "truediv": (" / ", 3), "floordiv": (" // ", 3), "mod": (" % ", 3),
     "matmul": (" @ ", 3), "pow": ("^", 5),
 }  # fmt: skip
+_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _NAMES = {"clamp_min": "max", "clamp_max": "min", "linalg_vector_norm": "norm"}
 _TRANSPORT = (marks.load, marks.scalar, marks.store)
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
@@ -93,6 +95,20 @@ class Printer:
     def text(self, node: Node) -> str:
         """A value of the last graph, by its name or else as an expression."""
         return self._term(node)[0]
+
+    def condition(self, graph: RuleGraph) -> str:
+        """The steps that take a graph, in its inputs' names. It is empty if all do."""
+        self._plain = True
+        self._name([node for node in ancestors(graph.tests) if node.op == "placeholder"])
+        parts = []
+        for test, answer in graph.tests.items():
+            if answer:
+                parts.append(self._inside(test, 1))
+            elif opposite := _OPPOSITES.get(ops.op_name(test)):
+                parts.append(_INFIX[opposite][0].join(self._inside(arg, 2) for arg in test.args))
+            else:
+                parts.append(f"not {self._inside(test, _ATOM)}")
+        return " and ".join(parts)
 
     def _line(self, graph: RuleGraph, state: str | None) -> Line | None:
         """The line that computed a state, or the update. Only a user's pass can move it."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,17 +75,15 @@ def explain(
     # Building may have failed where writing the source does not.
     chains = (survey.chain, optimizer._engine.chain)
 
-    graphs: dict[str, Graph] = {}
     of_program: dict[Program, Graph] = {}
     buckets = []
     for bucket in schedule.buckets:
         program, leaf = bucket.program, bucket.leaf
         own = [names[index] for index in bucket.indices]
         if program not in of_program:
-            graph = describe_graph(
+            of_program[program] = describe_graph(
                 program.recipe, hypers[leaf.group], leaf.shape, program.target, program.branch
             )
-            of_program[program] = graphs.setdefault(str(graph.passes[-1]), graph)
         of_program[program].leaves += own
         dtype, kernels = str(leaf.dtype).removeprefix("torch."), list(survey.used_by[bucket])
         layout = f"a table of {plural(sum(bucket.rows(-1)), 'row')}"
@@ -108,7 +107,7 @@ def explain(
         listings=list(
             {part: None for own in dict.fromkeys(hypers.recipes) for part in _listings(own)}
         ),
-        graphs=list(graphs.values()),
+        graphs=_merged(of_program.values()),
         buckets=buckets,
         kernels=list(survey.kernels.values()),
         shapes=shapes,
@@ -120,6 +119,22 @@ def explain(
         cost=survey.cost,
         privacy=plan.describe(size(plan.noise.form.kept * sum(widths))) if plan else None,
     )
+
+
+def _merged(graphs: Iterable[Graph]) -> list[Graph]:
+    """One graph for all that have the same equations at the same steps."""
+    alike: dict[tuple[str, str], list[Graph]] = {}
+    for graph in graphs:
+        equations = str(graph.passes[-1])
+        for leaf in graph.leaves:
+            alike.setdefault((equations, leaf), []).append(graph)
+    result: dict[tuple[str, str], Graph] = {}
+    for (equations, leaf), branches in alike.items():
+        condition = ", or ".join(branch.condition for branch in branches)
+        if (equations, condition) not in result:
+            result[equations, condition] = replace(branches[0], leaves=[], condition=condition)
+        result[equations, condition].leaves.append(leaf)
+    return list(result.values())
 
 
 def _names(optimizer: CompiledOptimizer, module: Any) -> list[str]:

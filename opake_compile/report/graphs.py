@@ -85,12 +85,19 @@ class Graph:
 
     Attributes:
         equations: What runs: the last pass's, less the marks for loads, stores and the host.
+        condition: The steps that take it, such as `t % k == 0`, if the rule tests the step.
     """
 
     leaves: list[str]
     passes: list[Pass]
     stages: list[StageInfo]
     equations: list[Equation] = field(default_factory=list)
+    condition: str = ""
+
+    @property
+    def when(self) -> str:
+        """The condition, as the end of a title."""
+        return f", when {self.condition}" if self.condition else ""
 
 
 def _module(graph: RuleGraph) -> torch.fx.GraphModule:
@@ -135,4 +142,6 @@ def describe_graph(
         StageInfo(names(stage.inputs), names(stage.outputs), stage.writes)
         for stage in cut(graph, list(stored))
     ]
-    return Graph([], passes, stages, printer.equations(graph, plain=True))
+    return Graph(
+        [], passes, stages, printer.equations(graph, plain=True), Printer().condition(graph)
+    )

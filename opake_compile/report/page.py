@@ -101,7 +101,8 @@ class _Data:
             }
             for graph in report.graphs
         ]
-        graph_of = {name: at for at, graph in enumerate(report.graphs) for name in graph.leaves}
+        numbered = reversed(list(enumerate(report.graphs)))  # a leaf leads to its first branch
+        graph_of = {name: at for at, graph in numbered for name in graph.leaves}
         leaves = [
             (name, report.shapes.get(name), graph_of[name], at)
             for at, bucket in enumerate(report.buckets)

@@ -63,6 +63,7 @@ class Report(Contents):
             title = f"What runs, for {self._leaf(graph.leaves[0])}"
             if len(graph.leaves) > 1:
                 title += f" and {len(graph.leaves) - 1:,} more"
+            title += graph.when
             if len(self.graphs) > 1:
                 title += f"; text() has all {len(self.graphs):,} graphs"
             changes = [
@@ -72,7 +73,8 @@ class Report(Contents):
             ]
             stages = [textwrap.shorten(f"{n}. {s}", 96) for n, s in enumerate(graph.stages, 1)]
             parts += [
-                _section(title, _what_runs(graph)),
+                _section(_wrapped(title) if graph.when else title, _what_runs(graph)),
+                *self._other_branches(graph),
                 _wrapped(f"Passes: {', '.join(changes)}"),
                 _section("Stages", stages),
             ]
@@ -83,6 +85,19 @@ class Report(Contents):
             parts.append(_section("Notes", map(_wrapped, self.notes)))
         return "\n".join(parts)
 
+    def _other_branches(self, first: Graph) -> list[str]:
+        """What the first leaf runs at other steps. The equations shown already are left out."""
+        shown = set(_what_runs(first))
+        others = [graph for graph in self.graphs[1:] if first.leaves[0] in graph.leaves]
+        sections = [
+            _section(
+                _wrapped(f"What differs{graph.when}"),
+                [line for line in _what_runs(graph) if line not in shown] or ["fewer equations"],
+            )
+            for graph in others
+        ]
+        return _at_most(3, sections)
+
     def _leaf(self, name: str) -> str:
         return f"{name!r} {self.shapes[name]}" if name in self.shapes else repr(name)
 
@@ -90,7 +105,7 @@ class Report(Contents):
         """Everything: the source, the graph after each pass, stages, buckets and kernels."""
         parts = [str(self), _section("Source", [self.source])]
         for graph in self.graphs:
-            parts.append(f"Graph for {listing(graph.leaves)}")
+            parts.append(f"Graph for {listing(graph.leaves)}{graph.when}")
             for step in graph.passes:
                 lines = [f"{_SIGNS[status]} {equation}" for status, equation in step.diff()]
                 changed = step.added or step.removed or step is graph.passes[0]
@@ -120,6 +135,7 @@ class Report(Contents):
         graphs = [
             {
                 "leaves": g.leaves,
+                "condition": g.condition,
                 "passes": list(map(step, g.passes)),
                 "stages": list(map(asdict, g.stages)),
                 "equations": list(map(str, g.equations)),
