@@ -1,6 +1,7 @@
 """The passes, in the order in which they run. Each edits a `RuleGraph` in place."""
 
 from opake_compile.passes.drop_hints import drop_hints
+from opake_compile.passes.eight_bit import eight_bit
 from opake_compile.passes.grad_norm_clip import grad_norm_clip
 from opake_compile.passes.noise_variance import noise_variance
 from opake_compile.passes.paired_stream import paired_stream
@@ -17,6 +18,7 @@ PASSES = (
     paired_stream,
     noise_variance,
     rms_clip,
+    eight_bit,
     skip_nonfinite,
     drop_hints,
     shard_sums,

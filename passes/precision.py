@@ -10,6 +10,7 @@ from torch.fx import Node
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import Line
+from opake_compile.graph.spec import Target
 from opake_compile.graph.value import Value
 
 
@@ -19,8 +20,8 @@ def precision(graph: RuleGraph) -> None:
     Before:  mu′ = β·mu + (1 − β)·g;                    update = −lr·mu′
     After:   m = β·load(mu) + (1 − β)·load(g);  mu′ = store(m);  p′ = store(load(p) − lr·m)
 
-    Stores to bfloat16 of state and of parameters round stochastically. An update that is handed
-    to the caller rounds to nearest.
+    Stores of 8-bit codes, and to bfloat16 of state and of parameters, round stochastically. An
+    update that is handed to the caller rounds to nearest.
     """
     target = graph.target
     # Taken first: a result that is an input has no line, and its load would lend it another's.
@@ -30,21 +31,26 @@ def precision(graph: RuleGraph) -> None:
         graph.update = (graph.param + Value(graph, graph.update)).node
 
     for node in graph.live():
-        value, (role, _) = Value(graph, node), node.meta.get("source", ("", None))
-        stored = {"param": target.param_dtype, "state": target.storage_dtype(value.spec)}
+        value, (role, key) = Value(graph, node), node.meta.get("source", ("", None))
+        stored = graph.slots[key].dtype if role == "state" else target.param_dtype
         may_differ = role in ("grad", "squares", "foreign")  # their dtype is the caller's choice
-        if may_differ or (not value.spec.host and stored.get(role, value.dtype) != value.dtype):
+        is_narrow = role in ("param", "state") and not value.spec.host and stored != value.dtype
+        if may_differ or is_narrow:
             graph.replace(value, lambda x: graph.mark(marks.load, x, dtype=x.dtype))
 
-    def store(node: Node, dtype: torch.dtype, persists: bool, line: Line | None) -> Node:
+    def store(node: Node, dtype: torch.dtype, stochastic: bool, line: Line | None) -> Node:
         graph.line = line
         value = Value(graph, node)
-        stochastic = persists and target.stochastic_rounding and dtype == torch.bfloat16
         kind = replace(value.spec, dtype=dtype)
         return graph.mark(marks.store, value, kind, dtype=dtype, stochastic=stochastic).node
 
     for name, node in graph.writes.items():
-        if not graph.slots[name].spec.host:
-            dtype = target.storage_dtype(graph.slots[name].spec)
-            graph.writes[name] = store(node, dtype, True, lines[name])
-    graph.update = store(graph.update, target.param_dtype, target.in_place, update_line)
+        if not (slot := graph.slots[name]).spec.host:
+            stochastic = slot.dtype == torch.int8 if slot.encodes else _rounds(target, slot.dtype)
+            graph.writes[name] = store(node, slot.dtype, stochastic, lines[name])
+    stochastic = target.in_place and _rounds(target, target.param_dtype)
+    graph.update = store(graph.update, target.param_dtype, stochastic, update_line)
+
+
+def _rounds(target: Target, dtype: torch.dtype) -> bool:
+    return target.stochastic_rounding and dtype == torch.bfloat16

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from torch.fx import Node
-
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph import marks, ops, spec
+from opake_compile.graph import marks, spec
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.value import Value
 
 
 def private_noise(graph: RuleGraph) -> None:
@@ -29,12 +26,11 @@ def private_noise(graph: RuleGraph) -> None:
             "would see the gradient without noise. Use a base from oc.optimizers, or a rule."
         )
     kind = graph.leaf_spec
-    readers = [node for node in graph.grad.node.users if not _takes_only_the_shape(node)]
     terms = [graph.input("noise", spec.FRESH, kind, "z")]
     if form.redrawn:
         terms.append(graph.input("noise", spec.REDRAWN, kind, "z_1"))
     # Noise that was rounded for storage would not be the noise that the accounting assumes.
-    terms += [graph.declare(name, replace(kind, unrounded=True), 0.0) for name in form.ring]
+    terms += [graph.declare(name, kind, 0.0, dtype=kind.dtype) for name in form.ring]
     n = terms[0]
     if form.correlated:
         weights = [graph.input("given", name, spec.NUMBER, name) for name in form.weights]
@@ -46,13 +42,10 @@ def private_noise(graph: RuleGraph) -> None:
         graph.rings.append(form.ring)
         graph.writes[form.ring[-1]] = n.node
     scale = graph.input("given", spec.SCALE, spec.NUMBER, spec.SCALE)
-    noised = graph.mark(marks.noised, graph.grad + scale * n)
-    noised.node.meta["label"] = noised.operand.node.meta["label"] = "noised_g"
-    for reader in readers:
-        reader.replace_input_with(graph.grad.node, noised.node)
-    graph.writes = {k: noised.node if v is graph.grad.node else v for k, v in graph.writes.items()}
-    graph.update = noised.node if graph.update is graph.grad.node else graph.update
 
+    def add_noise(g: Value) -> Value:
+        noised = graph.mark(marks.noised, g + scale * n)
+        noised.node.meta["label"] = noised.operand.node.meta["label"] = "noised_g"
+        return noised
 
-def _takes_only_the_shape(node: Node) -> bool:
-    return node.target is marks.extent or ops.op_name(node) in ops.LIKES
+    graph.replace_grad(add_noise)

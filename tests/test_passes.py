@@ -119,6 +119,18 @@ def test_snapshot_of_rms_clip():
     )
 
 
+def test_snapshot_of_grad_norm_clip():
+    assert_expected_inline(changes("grad_norm_clip", small(), grad_norm_clip=True), """""")
+
+
+def test_snapshot_of_eight_bit():
+    assert_expected_inline(changes("eight_bit", small(**CORRECTED), state_dtype=torch.int8), """""")
+
+
+def test_snapshot_of_skip_nonfinite():
+    assert_expected_inline(changes("skip_nonfinite", small(), skip_nonfinite=True), """""")
+
+
 def test_snapshot_of_drop_hints():
     assert_expected_inline(
         changes("drop_hints", small()),

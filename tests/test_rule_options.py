@@ -34,7 +34,8 @@ def made(name):
 def test_maximize_in_a_group_is_descent_on_the_negated_gradient(name):
     ascent, descent = (InPlace(made(name), tensors(0, MATRICES)) for _ in range(2))
     for run in (ascent, descent):
-        run.optimizer.param_groups[0].update(weight_decay=0.1, maximize=run is ascent)
+        (group,) = run.optimizer.param_groups
+        group.update({"weight_decay": 0.1} if "weight_decay" in group else {}, maximize=run is ascent)
     train(ascent, 3, lambda step: tensors(step + 1, MATRICES))
     train(descent, 3, lambda step: tensors(step + 1, MATRICES, scale=-1.0))
     same(ascent.params, descent.params)

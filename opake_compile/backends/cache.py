@@ -40,7 +40,7 @@ def _release() -> str:
     package = Path(__file__).parent.parent
     files = [f for name in ("_torch", "backends") for f in sorted((package / name).glob("*.*"))]
     files += [package / "compiler/kernels.py", package / "compiler/rounding.py"]
-    files += [package / "graph/marks.py"]
+    files += [package / "graph/marks.py", package / "graph/blocks.py"]
     cpu = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         cpu.append(next((line for line in lines if line.startswith(("flags", "Features"))), ""))

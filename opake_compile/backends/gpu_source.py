@@ -12,7 +12,7 @@ from opake_compile.backends import gpu_noise
 from opake_compile.backends.lowering import Code
 from opake_compile.backends.rows import RowLayout
 from opake_compile.backends.wrapper import Buffer, Call
-from opake_compile.compiler.kernels import LENGTH
+from opake_compile.compiler.kernels import LENGTH, WIDTH
 
 _TYPES = {"fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 _STREAM = ("leaf", "worker", "start", "count")
@@ -36,7 +36,7 @@ class TritonKernel:
         blocks: Those that a launch chooses.
     """
 
-    def __init__(self, name: str, text: str, draws: bool) -> None:
+    def __init__(self, name: str, text: str, draws: bool, has_blocks: bool) -> None:
         body = ast.parse(text).body
         function: Any = next(s for s in body if getattr(s, "name", None) == name)
         self.function, self.text = function, text
@@ -49,6 +49,8 @@ class TritonKernel:
             x, r = (2048 if draws else 1024) if "r0_numel" not in names else 1, 0
         elif "ReductionHint.OUTER" in text and self.static.get("xnumel") != "1":
             x, r = 64, 16
+        elif has_blocks and self.static.get("xnumel") != "1":
+            x, r = 8, 256
         else:
             x, r = 1, 2048 if self.static.get("xnumel") == "1" else 512
         self.blocks = {n: size for n, size in (("XBLOCK", x), ("R0_BLOCK", r)) if n in names}
@@ -81,11 +83,15 @@ class _ForOneRow(ast.NodeTransformer):
         return _expression(value)
 
 
+def _has_blocks(code: Code) -> bool:
+    return any(WIDTH in operand.dims for operand in code.kernel.operands)
+
+
 def kernels_of(code: Code) -> list[TritonKernel]:
     """The kernel of each call."""
     draws = any(operand.drawn for operand in code.kernel.operands)
-    texts = code.wrapper.kernels
-    return [TritonKernel(call.kernel, texts[call.kernel], draws) for call in code.calls or ()]
+    texts, facts = code.wrapper.kernels, (draws, _has_blocks(code))
+    return [TritonKernel(call.kernel, texts[call.kernel], *facts) for call in code.calls or ()]
 
 
 def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
@@ -121,7 +127,7 @@ def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
         tests += [name] * is_long
 
     run = None
-    if code.kernel.split == LENGTH:
+    if code.kernel.split == LENGTH and not (_has_blocks(code) and "R0_BLOCK" in kernel.blocks):
         run = "r0_offset, R0_BLOCK)[None, :]" if "R0_BLOCK" in kernel.blocks else "xoffset, XBLOCK)"
     body = [_ForOneRow(noise, run).visit(statement) for statement in kernel.function.body]
     lines = "\n".join(map(ast.unparse, body)).replace("\n", "\n    ")

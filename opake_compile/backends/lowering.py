@@ -14,7 +14,7 @@ import torch
 from opake_compile.backends import cache
 from opake_compile.backends.wrapper import Call, Wrapper
 from opake_compile.compiler.kernels import LENGTH, Kernel, Sizes
-from opake_compile.graph.spec import is_window
+from opake_compile.graph.blocks import is_window
 
 _log = logging.getLogger("opake_compile")
 SHORT_ROW = 1 << 17
@@ -63,7 +63,7 @@ def code_for(kernel: Kernel, sizes: Sizes, device: torch.device) -> Code:
         name: size
         for name, size in sizes.items()
         if name != LENGTH
-        and (size == 1 or kernel.cuts or is_window(kernel.axes.get(name, 0), size))
+        and (size == 1 or name in kernel.tied or is_window(kernel.axes.get(name, 0), size))
     }
     # On a GPU, one block of threads sums a short row, and many share a long one.
     is_short = device.type == "cpu" or math.prod(sizes.values()) <= SHORT_ROW

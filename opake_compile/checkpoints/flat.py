@@ -16,16 +16,17 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import optree
-from torch import Tensor
+from torch import Tensor, is_tensor
 
 from opake_compile.checkpoints import opake, private, values
 from opake_compile.errors import CheckpointError, InputTypeError
 from opake_compile.fronts.private import Run
 from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import listing
+from opake_compile.runtime.recoding import Forms, has_codes
 from opake_compile.runtime.state import StateColumns
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
@@ -61,7 +62,7 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
         return optree.tree_map_with_path(leaf, node, is_leaf=lambda x: isinstance(x, State))
 
     ledger = node.privacy.ledger if node.privacy else None
-    visit(Entry(f"{prefix}format", "", private.version(ledger), "format"))
+    visit(Entry(f"{prefix}format", "", values.version(ledger is not None, node.slots), "format"))
     run = node.privacy and visit(Entry(f"{prefix}privacy", "", node, "privacy"))
     if notice := private.notice(ledger):
         visit(Entry(f"{prefix}secret", "", notice, "notice"))
@@ -121,7 +122,7 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
                 f"The checkpoint is of {saved[path]}, not of {entry.value}. Pass strict=False to "
                 "take the state that the two share."
             )
-    found = _match(entries, saved, rename, strict)
+    found = _match(entries, _recoded(entries, saved, rename), rename, strict)
     _check_started(entries, found)
 
     def visit(entry: Entry) -> Any:
@@ -171,6 +172,40 @@ def _check_started(entries: dict[str, Entry], found: Mapping[str, Any]) -> None:
         )
 
 
+def _renamed(leaf: str, rename: Rename) -> str:
+    if rename is None:
+        return leaf
+    return rename.get(leaf, leaf) if isinstance(rename, Mapping) else rename(leaf)
+
+
+def _by_leaf(items: Mapping[str, Any], head: str) -> dict[str, dict[str, Any]]:
+    """The values under `head/NAME/LEAF`, by leaf and then by name."""
+    found: dict[str, dict[str, Any]] = {}
+    for path in (path for path in items if path.startswith(head)):
+        name, _, leaf = path.removeprefix(head).partition("/")
+        found.setdefault(leaf, {})[unquote(name)] = items[path]
+    return found
+
+
+def _recoded(entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
+    """The checkpoint, with each state as floats or in 8 bits as the template has it."""
+    result = dict(saved)
+    for head in {f"{entry.prefix}state/" for entry in entries.values() if entry.role == "state"}:
+        templates = _by_leaf({path: entry.value for path, entry in entries.items()}, head)
+        for leaf, held in _by_leaf(saved, head).items():
+            own = templates.get(_renamed(leaf, rename), {})
+            if has_codes([*own, *held]):
+                forms = Forms(leaf, held, {})
+                with values.reading():
+                    forms.check()
+                    changes = forms.changes({k: v.shape for k, v in own.items() if is_tensor(v)})
+                for name, value in changes.items():
+                    result[f"{head}{_part(name)}/{leaf}"] = value
+                    if value is None:
+                        del result[f"{head}{_part(name)}/{leaf}"]
+    return result
+
+
 def _match(
     entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename, strict: bool
 ) -> dict[str, Any]:
@@ -182,8 +217,8 @@ def _match(
         is_header = path in entries and not entries[path].leaf
         head = path if is_header else next((h for h in heads if path.startswith(h)), path)
         leaf = path[len(head) :]
-        if leaf and rename is not None:
-            leaf = rename.get(leaf, leaf) if isinstance(rename, Mapping) else rename(leaf)
+        if leaf:
+            leaf = _renamed(leaf, rename)
         if head + leaf in found:
             raise CheckpointError(f"rename gives two saved parameters the name {leaf!r}.")
         if head + leaf in entries:

@@ -18,6 +18,7 @@ from opake_compile.checkpoints import values
 from opake_compile.errors import CheckpointError
 from opake_compile.fronts.state import State, tree_of
 from opake_compile.fronts.trees import Path, listing, names_of
+from opake_compile.runtime.recoding import own_name
 
 _KEY = re.compile(r"(?:(inner)?\[\d+\]\.|inner\.)?([a-z_]+)(.*)", re.DOTALL)
 _INDEX = re.compile(r"\[(\d+)\](?:\[(\d+)\])?")
@@ -86,7 +87,8 @@ def translate(
                 put(f"{scope}{slot}_phi", by_path(path), phi)
 
     kept = {path.split("/")[1] for path in result if path.startswith("state/")}
-    absent = [slot for slot in template.slots if slot not in kept and not slot.endswith("_phi")]
+    wanted = dict.fromkeys(map(own_name, template.slots))
+    absent = [slot for slot in wanted if slot not in kept and not slot.endswith("_phi")]
     if absent and strict:
         raise CheckpointError(
             f"This checkpoint of Opake's is not of {template.rule}: it has no {listing(absent)}. "

@@ -39,6 +39,7 @@ from opake_compile.graph.spec import SKIPPED
 from opake_compile.privacy.ledger import Entries
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.recoding import Forms, recode
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import (
@@ -87,12 +88,19 @@ def _inner(optimizer: GroupedOptimizer) -> dict[str, Any]:
     }
 
 
+def _bring_up_to_date(optimizer: GroupedOptimizer) -> None:
+    """Recode state that an edit since the last step has left in another form than the rule's."""
+    for at, leaf, program in optimizer._programs(optimizer._has_started):
+        recode(program, leaf, optimizer.state[optimizer._model().params[at]])
+
+
 def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """What torch made of the optimizer, with copies for views, and nothing that cannot be loaded.
 
     A fresh optimizer and a used one give the same entries, in either mode, because a distributed
     checkpoint loads only those that the fresh one has.
     """
+    _bring_up_to_date(optimizer)
     model = optimizer._model()
     waiting = {p for p in model.params if p.requires_grad and not optimizer._has_started(p)}
     lacking = {
@@ -113,6 +121,7 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
     for at, param in enumerate(model.params):  # FSDP1 would take its count of 0 for the leaf's
         if _torch.is_flat_shard(param) and not param.numel():
             del states[at]
+    version = values.version(optimizer._ledger is not None, set().union(*states.values()))
     groups: list[dict[str, Any]] = [
         {
             key: _NOT_SAVED
@@ -120,7 +129,7 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
             else optree.tree_map(values.copy_of, primitive(v))
             for key, v in group.items()
         }
-        | {NAMES: [model.names[at] for at in group["params"]]}
+        | {NAMES: [model.names[at] for at in group["params"]], FORMAT: version}
         for group in saved["param_groups"]
     ]
     for group in groups if optimizer._ledger else ():
@@ -134,6 +143,7 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     """The optimizer's state as the functional front would hold it, sharing its tensors."""
     if not optimizer.param_groups[0][TRAINING]:
         raise ConfigurationError("The flat layout has no place for eval mode. Call train() first.")
+    _bring_up_to_date(optimizer)
     model = optimizer._model()
     waiting = {p for p in model.params if not optimizer._has_started(p)}
     waiting = {p for p in waiting if everything or p.requires_grad}
@@ -300,6 +310,10 @@ class Loader:
             raise CheckpointError(
                 f"The checkpoint's hyper-parameters do not fit: {error}"
             ) from error
+        with values.reading():
+            for at, leaf, program in programs:
+                Forms(leaf.name, states[at], {}).check()
+                recode(program, leaf, states[at])
         self._check_whole(programs, states)
         for at, (state, step) in enumerate(zip(states, steps, strict=True)):
             is_started = self.model.params[at] in started

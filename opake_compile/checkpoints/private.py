@@ -13,11 +13,6 @@ PRIVACY, SECRET = "opake_privacy", "opake_secret"
 _NOTICE = "This checkpoint can undo recent noise. Keep it as secret as the training data."
 
 
-def version(ledger: Ledger | None) -> int:
-    """The oldest format that holds the run. A release that knows no plans must not open it."""
-    return 1 if ledger is None else 2
-
-
 def notice(ledger: Ledger | None) -> str | None:
     """What the checkpoint has to say of itself."""
     return _NOTICE if ledger is not None and ledger.plan.noise.form.correlated else None

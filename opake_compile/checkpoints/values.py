@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opake_compile.errors import CheckpointError
+from opake_compile.errors import CheckpointError, ConfigurationError
+from opake_compile.runtime.recoding import has_codes
 from opake_compile.runtime.sharding import is_dtensor, local, sharding_of
 
-VERSION = 2
+VERSION = 3
 
 
 def check_version(version: Any) -> None:
@@ -23,6 +26,20 @@ def check_version(version: Any) -> None:
             f"The checkpoint has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade opake_compile."
         )
+
+
+def version(is_private: bool, names: Iterable[Any] = ()) -> int:
+    """The oldest format that holds state of these names, which older releases must not open."""
+    return 3 if has_codes(names) else 2 if is_private else 1
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Blame the checkpoint for state that cannot be read."""
+    try:
+        yield
+    except ConfigurationError as error:
+        raise CheckpointError(f"The checkpoint is damaged. {error}") from None
 
 
 def copy_of(value: Any) -> Any:

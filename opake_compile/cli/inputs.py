@@ -64,8 +64,12 @@ def _value(node: ast.expr) -> Any:
         word = ast.unparse(node).removeprefix("torch.")
         if word in BUILT_IN:
             return optimizer(word, {})
-        known = {"true": True, "false": False} | {name: getattr(torch, name) for name in DTYPES}
+        known = {"true": True, "false": False} | {
+            name: getattr(torch, name) for name in (*DTYPES, "int8")
+        }
         return known.get(word, word)
+    if isinstance(node, ast.Dict) and all(node.keys):
+        return dict(zip(map(_value, node.keys), map(_value, node.values), strict=True))  # type: ignore[arg-type]
     return ast.literal_eval(node)
 
 

@@ -22,7 +22,10 @@ Sizes = dict[str, int]
 """The sizes that a kernel leaves open, by name."""
 
 LENGTH = "n"
-"""The one size of an elementwise kernel."""
+"""The one size of an elementwise kernel, or with 8-bit state its number of blocks."""
+
+WIDTH = "width"
+"""The number of elements in each of those blocks."""
 
 SCALARS: Source = ("scalars", None)
 INTEGERS: Source = ("integers", None)
@@ -50,12 +53,14 @@ class Layout(NamedTuple):
         workers: The length of the first axis of per-worker operands, if they have one.
         dtypes: Those of the gradient and of the streams beside it.
         consecutive: This process's elements follow each other in the whole leaf.
+        shape: This process's, if they have 8-bit state and the kernel needs their axes.
     """
 
     order: tuple[int, ...] | None
     workers: int | None
     dtypes: tuple[tuple[Source, torch.dtype], ...]
     consecutive: bool
+    shape: Shape | None = None
 
 
 def _behind(lead: int, order: Shape) -> Shape:
@@ -71,6 +76,7 @@ class Operand(NamedTuple):
         workers: How many workers have a part of it.
         per_row: Each row has its own number, and not a part of its leaf's tensor.
         drawn: It is noise, which the driver makes from a key.
+        full: It has an element for each of the leaf's.
     """
 
     dims: tuple[int | str, ...]
@@ -79,6 +85,7 @@ class Operand(NamedTuple):
     workers: int = 1
     per_row: bool = False
     drawn: bool = False
+    full: bool = False
 
     def shape(self, sizes: Mapping[str, int]) -> Shape:
         """Its shape in a row of these sizes."""
@@ -86,7 +93,8 @@ class Operand(NamedTuple):
 
     def view(self, tensor: Tensor, sizes: Mapping[str, int], order: Shape | None = None) -> Tensor:
         """A leaf's tensor, as the kernel takes it. `order` is the leaf's, if it has none."""
-        order = _behind(len(self.dims) - 1, order) if order and LENGTH in self.dims else self.order
+        is_leaf = order and LENGTH in self.dims and self.full
+        order = _behind(self.dims.index(LENGTH), order) if order and is_leaf else self.order
         tensor, shape = tensor.permute(order) if order else tensor, self.shape(sizes)
         return tensor if tensor.shape == shape else tensor.reshape(shape)
 
@@ -113,18 +121,17 @@ class Kernel:
         destinations: For each result, the number of the operand that takes it.
         axes: The leaf's axis that each open size stands for, if one does.
         split: The open size along which a leaf can be cut into chunks, if there is one.
-        cuts: Its number of values depends on its sizes, so none can be left open.
+        tied: The sizes that cannot be left open, as when its number of values depends on them.
         key: Equal for kernels that compute the same, in any optimizer and any process.
     """
 
     def __init__(self, program: Program, stage: Stage, layout: Layout, mode: Mode) -> None:
         self._layout, self._opaque = layout, program.opaque
-        # Noise is counted in the leaf's own order, so it needs the axes if memory has another.
-        self._flat = program.flat and not (program.draws and layout.order)
+        self._flat = program.flat and not layout.order
+        self._blocks = next((spec for spec in map(spec_of, stage.inputs) if spec.blocks_of), None)
         self._known: Sizes = {}
         self.axes: dict[str, int] = {}
         self.name = f"a stage that {'writes' if stage.writes else 'reads'}"
-        self.cuts = any(ops.op_name(node) in ops.CUTS for node in stage.module.graph.nodes)
         self.text = stage.module.code.strip()
         self.operands = [
             Operand((max(len(program.scalars), 1),), program.target.dtype),
@@ -141,6 +148,9 @@ class Kernel:
             self._add(program, source, spec) for source, spec in _results(program, stage, mode)
         ]
         self.split = self._split(stage)
+        self.tied = {*self.axes, *self._known}
+        if not any(ops.op_name(node) in ops.CUTS for node in stage.module.graph.nodes):
+            self.tied = self.tied - {self.split} if self._blocks else set()
         long = sum(any(isinstance(n, str) for n in operand.dims) for operand in self.operands)
         self._chunk = _CHUNK
         if any(operand.drawn for operand in self.operands):
@@ -177,7 +187,11 @@ class Kernel:
         (role, _), layout, lead = source, self._layout, self._lead(spec)
         dtype = _dtype(program, source, spec, layout)
         dims: list[int | str] = []
-        if self._opaque:
+        if spec.blocks_of and not self._flat:
+            dims = [*spec.shape_for(layout.shape or ())]
+            dims[0] = "axis0" if spec.axes == (0, None) and not self._opaque else dims[0]
+            self.axes |= {"axis0": 0} if dims[0] == "axis0" else {}
+        elif self._opaque:
             for size in spec.shape:
                 name = next(
                     (k for k, n in self._known.items() if n == size), f"s{len(self._known)}"
@@ -187,17 +201,20 @@ class Kernel:
                 dims.append(size if is_fixed else name)
                 self._known |= {} if is_fixed else {name: size}
         elif not self._flat:
-            self.axes |= {f"axis{axis}": axis for axis in spec.axes or () if axis is not None}
-            dims = [1 if axis is None else f"axis{axis}" for axis in spec.axes or ()]
+            # An elementwise rule may have been traced for a leaf of another rank.
+            axes = range(len(layout.order)) if spec.full and layout.order else spec.axes or ()
+            self.axes |= {f"axis{axis}": axis for axis in axes if axis is not None}
+            dims = [1 if axis is None else f"axis{axis}" for axis in axes]
         order = layout.order if spec.full and role != "noise" else None
         if self._flat:
-            dims = [LENGTH] * spec.full
+            dims = [LENGTH] * bool(spec.full or spec.blocks_of)
+            dims += [WIDTH] * bool(spec.full and self._blocks)
         elif order:
             dims = [dims[axis] for axis in order]
         order = order and _behind(len(lead), order)
         drawn = role == "noise" and layout.consecutive and (spec.full or not program.is_sharded)
         self.operands.append(
-            Operand((*lead, *dims), dtype, order, math.prod(lead), role == "part", drawn)
+            Operand((*lead, *dims), dtype, order, math.prod(lead), role == "part", drawn, spec.full)
         )
         self.bindings.append(Binding(source, spec))
         return len(self.operands) - 1
@@ -216,6 +233,9 @@ class Kernel:
 
     def sizes(self, shape: Shape) -> Sizes:
         """The open sizes for a leaf of which this process holds this shape."""
+        if self._flat and self._blocks:
+            count = math.prod(self._blocks.shape_for(shape))
+            return {LENGTH: count, WIDTH: math.prod(shape) // count if count else 1}
         if self._flat:
             return {LENGTH: math.prod(shape)}
         return self._known if self._opaque else {name: shape[a] for name, a in self.axes.items()}
@@ -252,7 +272,7 @@ def _dtype(program: Program, source: Source, spec: Spec, layout: Layout) -> torc
     if role == "param" or source == ("new", None):
         return program.target.param_dtype
     if role in ("state", "new"):
-        return program.target.storage_dtype(spec)
+        return program.slots[key].dtype
     return dict(layout.dtypes).get(source, spec.dtype)
 
 
@@ -303,7 +323,7 @@ def _function(
             value = value.permute(output.order) if output.order else value
             if output.stochastic:
                 bits = random_bits(value, place, integers[-1], at)
-                rounded = round_stochastically(value.detach(), bits)
+                rounded = round_stochastically(value.detach(), bits, output.dtype)
                 value = rounded + (value - value.detach()) if value.requires_grad else rounded
             else:  # a result must not be a view of an operand that is about to be overwritten
                 value = value & value if value.dtype == torch.bool else value * 1

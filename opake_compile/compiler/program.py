@@ -15,10 +15,11 @@ from torch.fx.node import map_arg
 from opake_compile.compiler.stages import after_the_sums, cut, source_of
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import host, marks, ops
+from opake_compile.graph.blocks import is_window
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.host import HostFunction, Number, Numbers, Source
 from opake_compile.graph.source import rule_error
-from opake_compile.graph.spec import Shape, ShapeUse, Target, is_window, spec_of
+from opake_compile.graph.spec import Shape, ShapeUse, Target, spec_of
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
 from opake_compile.tracing.recipe import Hypers, Recipe
@@ -84,9 +85,9 @@ class Program:
         # A rank's own state carries the rank, or a distributed checkpoint would take it for a
         # replica and keep one worker's for all.
         group = recipe.options.process_group
-        suffix = "" if group is None else f"@{dist.get_rank(group)}"
+        self._rank = "" if group is None else f"@{dist.get_rank(group)}"
         self.stored_name = {
-            name: recipe.state_names.get(name, name) + (suffix if slot.spec.per_worker else "")
+            name: recipe.state_names.get(name, name) + (self._rank if slot.spec.per_worker else "")
             for name, slot in graph.slots.items()
         }
         self.slots = {self.stored_name[name]: slot for name, slot in graph.slots.items()}
@@ -129,10 +130,19 @@ class Program:
         self.opaque = any(node.meta.get("opaque") or spec_of(node).axes is None for node in live)
         is_read = {node for stage in self.stages for node in ancestors(stage.outputs)}
         self.flat = all(_works_flat(node) for node in live if node in is_read)
+        self.has_blocks = any(slot.encodes for slot in graph.slots.values())
         self.rounds = any(node.kwargs["stochastic"] for node in self.results)
         sums = {str(node.kwargs["name"]): node for node in live if node.target is marks.global_sum}
         self.sums = {name: node.meta["line"] for name, node in sums.items()}
         self.sums_per_worker = {name for name, node in sums.items() if spec_of(node).per_worker}
+
+    def plain_name(self, stored: str) -> str:
+        """The name that a piece of state is stored under when it is not in 8 bits."""
+        slot = self.slots[stored]
+        if slot.encodes is None:
+            return stored
+        own = self.recipe.state_names.get(slot.encodes, slot.encodes)
+        return own + (self._rank if slot.spec.per_worker else "")
 
     def holds(self, hypers: Hypers, shape: Shape) -> bool:
         """Whether the rule would take the same branches with these numbers."""
@@ -168,11 +178,12 @@ def _branches(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> l
     corrected = {slot.variance_of for graph in graphs for slot in graph.slots.values()}
     for graph in graphs:
         own = {slot.variance_of for slot in graph.slots.values()}
-        for name in (graph.slots.keys() & corrected) - own:
+        slots = {slot.encodes or name: slot for name, slot in graph.slots.items()}
+        for name in (slots.keys() & corrected) - own:
             raise rule_error(
                 f"{name!r} is a corrected second moment at some steps, and plain state at others. "
                 "Call state.second_moment at every step, with a decay of 1 where it should rest.",
-                graph.slots[name].line,
+                slots[name].line,
             )
     programs = [Program(recipe, graph, at) for at, graph in enumerate(graphs)]
     # A branch that only writes a state does not say how it starts.
@@ -185,11 +196,15 @@ def _branches(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> l
     return programs
 
 
+def _is_full(node: Node) -> bool:
+    return (spec_of(node).blocks_of or spec_of(node)).full
+
+
 def _works_flat(node: Node) -> bool:
     if node.op == "placeholder":
-        return spec_of(node).full or (source_of(node)[0] == "constant" and not spec_of(node).shape)
-    if node.target in (marks.global_sum, marks.worker_mean, marks.store):
-        return spec_of(node.all_input_nodes[0]).full
+        return _is_full(node) or (source_of(node)[0] == "constant" and not spec_of(node).shape)
+    if node.target in (marks.global_sum, marks.worker_mean, marks.store, marks.block_scales):
+        return _is_full(node.all_input_nodes[0])
     return ops.is_elementwise(ops.op_name(node)) and not node.meta.get("opaque")
 
 
@@ -233,6 +248,7 @@ class Compiler:
 
     def programs(self, hypers: Hypers, shape: Shape, target: Target) -> list[Program]:
         """The program of each branch, for a leaf of this shape."""
+        target = target.for_leaf(shape)
         try:
             variant = hash(hypers.structure), hypers.structure, target
         except TypeError as error:

@@ -1,4 +1,4 @@
-"""Stochastic rounding to bfloat16. The `rounding` suite of the benchmark measures it."""
+"""Stochastic rounding to bfloat16 and int8. The `rounding` suite of the benchmark measures it."""
 
 from __future__ import annotations
 
@@ -32,8 +32,10 @@ def random_bits(like: Tensor, place: Tensor, seed: Tensor, store: int) -> Tensor
     return ((within * _GOLDEN + shift) >> 16) & 0xFFFF
 
 
-def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:
-    """One of the two bfloat16 neighbours of `x`, with the odds that make the mean `x`."""
+def round_stochastically(x: Tensor, bits: Tensor, dtype: torch.dtype) -> Tensor:
+    """One of the two neighbours of `x` in a dtype, with the odds that make the mean `x`."""
+    if dtype == torch.int8:
+        return (x + (bits.to(x.dtype) + 0.5) * 2.0**-16).floor().to(dtype)
     x = x.float()
     rounded = ((x.view(torch.int32) + bits) & -0x10000).view(torch.float32)
     return torch.where(x == x, rounded, x).to(torch.bfloat16)  # a carry could turn NaN into 0

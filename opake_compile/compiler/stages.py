@@ -13,8 +13,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opake_compile.graph import marks, ops
+from opake_compile.graph.blocks import is_window
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.spec import is_window, spec_of
+from opake_compile.graph.spec import spec_of
 from opake_compile.graph.walk import ancestors, copy_into
 
 _PROCESS = uuid.uuid4()
@@ -59,7 +60,7 @@ def is_cheap(node: Node) -> bool:
     name = ops.op_name(node)
     if node.op == "placeholder" or node.target is marks.extent or ops.is_elementwise(name):
         return True
-    if node.meta.get("opaque") or name == "transpose":
+    if node.meta.get("opaque") or name in ("transpose", "block_scales"):
         return False
     before, after = spec_of(node.all_input_nodes[0]).shape, spec_of(node).shape
     return [n for n in before if n != 1] == [n for n in after if n != 1]
@@ -68,7 +69,7 @@ def is_cheap(node: Node) -> bool:
 def _is_nearly_a_leaf(graph: RuleGraph, node: Node) -> bool:
     """Whether a value lacks only short axes of its leaf, so that to keep it would take much."""
     axes = spec_of(node).axes
-    if axes is None or node.meta.get("opaque") or len(graph.shape) < 3:
+    if axes is None or node.meta.get("opaque") or len(graph.shape) < 3 or spec_of(node).blocks_of:
         return False
     return all(a in axes or size == 1 or is_window(a, size) for a, size in enumerate(graph.shape))
 
@@ -141,6 +142,8 @@ def after_the_sums(results: list[Node]) -> Stage:
 def _keeps_first_axis(node: Node) -> bool:
     """Whether a node gives for a slice of the leaf what it gives for the whole, or a part of it."""
     if node.target is marks.extent or node.kwargs.get("stochastic") and not spec_of(node).full:
+        return False
+    if any(spec_of(n).blocks_of and spec_of(n).axes != (0, None) for n in node.all_input_nodes):
         return False
     has_it = any(0 in (spec_of(arg).axes or ()) for arg in node.all_input_nodes)
     if node.target is marks.global_sum:

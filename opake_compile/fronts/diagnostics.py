@@ -10,10 +10,12 @@ import torch
 from torch.fx import Node
 
 from opake_compile.compiler.program import Program
+from opake_compile.graph.graph import Slot
 from opake_compile.graph.host import HostFunction
 from opake_compile.graph.spec import SKIPPED
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.recoding import Forms, has_codes
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import is_dtensor
 from opake_compile.tracing.recipe import Hypers, Options
@@ -31,12 +33,11 @@ def _sum(tensor: Any) -> float:
     return float(total.full_tensor() if is_dtensor(total) else total)
 
 
-def _floor(program: Program, name: str, state: Mapping[str, Any], hypers: Hypers) -> Any:
+def _floor(slot: Slot, name: str, state: Mapping[str, Any], hypers: Hypers) -> Any:
     """The floor under `v − φ` at the last step, in the units in which `v` is stored."""
     numbers = hypers.numbers | {("step", None): state["step"]}
     absolute, relative, hat = (
-        HostFunction([part])(numbers)[0] if isinstance(part, Node) else part
-        for part in program.slots[name].floors
+        HostFunction([part])(numbers)[0] if isinstance(part, Node) else part for part in slot.floors
     )
     floor = float(relative or 0.0) * state[name]
     return max(float(floor), float(absolute) / float(hat or 1.0)) if absolute else floor
@@ -48,13 +49,17 @@ def _noise(program: Program, state: Mapping[str, Any], hypers: Hypers) -> list[f
     Each moment weighs as much as the leaf, also where it is a factor of it.
     """
     stored = program.recipe.state_names
+    slots = {program.plain_name(n): s for n, s in program.slots.items() if not s.spec.blocks_of}
+    if program.has_blocks or has_codes(state):
+        forms = Forms("", state, stored)
+        state = {**state, **{name: forms.value(name) for name in slots}}
     tracked = [
         (stored.get(slot.variance_of, slot.variance_of), name, slot.spec.host)
-        for name, slot in program.slots.items()
+        for name, slot in slots.items()
         if slot.variance_of is not None and state.get(name) is not None and not slot.spec.per_worker
-        if stored.get(slot.variance_of, slot.variance_of) in program.slots
+        if stored.get(slot.variance_of, slot.variance_of) in slots
     ]
-    tracked = [item for item in tracked if not program.slots[item[0]].spec.per_worker]
+    tracked = [item for item in tracked if not slots[item[0]].spec.per_worker]
     # A `φ` with one value for each element belongs to a moment of the update, in other units.
     tracked = [item for item in tracked if item[2]] or tracked
     means = [0.0] * 4
@@ -62,7 +67,7 @@ def _noise(program: Program, state: Mapping[str, Any], hypers: Hypers) -> list[f
         v, phi, bound = (
             torch.as_tensor(state[moment]).double(),
             state[name],
-            state[name] + _floor(program, name, state, hypers),
+            state[name] + _floor(slots[name], name, state, hypers),
         )
         for at, value in enumerate((phi + 0 * v, v, v <= bound, torch.ones_like(v))):
             means[at] += _sum(value) / v.numel() / len(tracked)

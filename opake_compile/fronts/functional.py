@@ -19,6 +19,7 @@ from opake_compile.fronts.trees import Tree
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves, trainable
+from opake_compile.runtime.recoding import recode_columns
 from opake_compile.tracing.recipe import Recipe, name_of_all
 
 _MOST_MODELS = 8
@@ -105,8 +106,9 @@ class _Functional:
         shapes = {n: tuple(p.shape) for n, p in zip(tree.names, flat, strict=True) if p is not None}
         leaves = self._leaves(tree, shapes, flat, "parameter", 0)
         hypers = self.engine.resolve(self.groups, 0)
-        columns = self.engine.initial(leaves, flat, hypers)
-        bases = foreign.bases_of(p for _, _, p in self.engine.leaf_programs(leaves, hypers))
+        programs = [program for _, _, program in self.engine.leaf_programs(leaves, hypers)]
+        self.engine.check_state_names(programs)
+        columns, bases = self.engine.initial(leaves, flat, hypers), foreign.bases_of(programs)
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
         ledger = private.start(self.recipe.options)
         run = private.Run(ledger, leaves.items) if ledger else None
@@ -159,7 +161,8 @@ class _Functional:
         given, columns = gradients.Streams(grads, squares, streams.sigma), columns_of(state)
         earlier = (state.step, state.paired, state.inner, tree, claim)
         request = Request(leaves, given, tree.paths, flat, self.groups, columns, *earlier)
-        step = prepare(self.engine, request, Mode.REUSE_STATE if inplace else Mode.PURE)
+        mode = Mode.REUSE_STATE if inplace else Mode.PURE
+        step = prepare(self.engine, request, mode, functools.partial(recode_columns, columns))
         results = step.take(self.engine)
         new = state_of(
             state.rule,

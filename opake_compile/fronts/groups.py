@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from opake_compile import _torch
-from opake_compile.checkpoints.private import group_keys, version
+from opake_compile.checkpoints.private import group_keys
+from opake_compile.checkpoints.values import version
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts import habits, private
@@ -77,7 +78,9 @@ class GroupedOptimizer(torch.optim.Optimizer):
             params = _labelled(opt.labelling, self._aliases)
         self._ledger = ledger = private.start(opt.recipe.options) if self._starts_a_run else None
         self._reset()
-        own = {RULE: opt.recipe.name, FORMAT: version(ledger)} | _OWN | group_keys(ledger)
+        own = (
+            {RULE: opt.recipe.name, FORMAT: version(ledger is not None)} | _OWN | group_keys(ledger)
+        )
         self._is_made = False
         super().__init__(params, opt.recipe.defaults | own)
         self._is_made = True
@@ -164,6 +167,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._check_shares(programs)
         groups = range(first, len(self.param_groups))
         self._engine.check(self._hypers(), [program for _, _, program in programs], groups)
+        if first == 0:
+            self._engine.check_state_names([program for _, _, program in programs])
         for param in (param for group in self.param_groups[first:] for param in group["params"]):
             self.state[param].setdefault("step", 0)
 

@@ -140,6 +140,11 @@ def check_shares(programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: b
                 "privacy= needs each rank to know its parameters' places in the whole model, which "
                 "FSDP1 and ZeroRedundancyOptimizer hide. Use DDP, or fully_shard (FSDP2)."
             )
+        if is_flat and (program.target.small or program.has_blocks):
+            raise ConfigurationError(
+                "FSDP1 can save only state that is shaped like its parameter, which the scales of "
+                "8-bit state are not. Shard with fully_shard (FSDP2)."
+            )
         if is_flat and (not program.flat or program.reads_sizes or program.graph.shape_use):
             need = f"the shape of {leaf.name!r}, which FSDP1 has flattened"
         elif program.sums and (under_zero or (is_flat and dist.get_world_size() > 1)):

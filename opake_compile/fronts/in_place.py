@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from opake_compile import _torch
 from opake_compile.checkpoints import optimizer as checkpoints
+from opake_compile.checkpoints import values
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
 from opake_compile.fronts import diagnostics, gradients, habits, private
@@ -21,6 +22,7 @@ from opake_compile.fronts.groups import PAIRED, STEP, TRAIN_PARAM, TRAINING, Gro
 from opake_compile.fronts.parameters import check_twins, trained
 from opake_compile.fronts.preparation import Request, prepare
 from opake_compile.fronts.trees import listing
+from opake_compile.runtime import recoding
 from opake_compile.runtime.leaves import FLOATS, Leaves
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.state import StateColumns
@@ -124,7 +126,10 @@ class CompiledOptimizer(GroupedOptimizer):
             return
 
         def read_state(schedule: Schedule) -> None:
-            if sum(map(len, states)) != self._state_keys:
+            is_new = self._last_step is None or self._last_step.schedule is not schedule
+            if is_new or sum(map(len, states)) != self._state_keys:
+                for at, leaf, program in recoding.programs_of(schedule):
+                    recoding.recode(program, leaf, states[at])
                 habits.check_state(model.names, states, schedule.slots)
             for name in schedule.slots:
                 state.columns[name] = [own.get(name) for own in states]
@@ -183,7 +188,7 @@ class CompiledOptimizer(GroupedOptimizer):
         """The parameters that `eval` replaces, each with the name of the state that it takes."""
         params, programs = self._model().params, self._programs(self._has_started)
         found = [
-            (params[at], name, program.recipe)
+            (params[at], program.plain_name(name), program.recipe)
             for at, _, program in programs
             for name, slot in program.slots.items()
             if slot.published
@@ -203,7 +208,11 @@ class CompiledOptimizer(GroupedOptimizer):
         if self.param_groups[0][TRAINING]:
             for param, name in self._published():
                 self.state[param][TRAIN_PARAM] = param.detach().clone()
-                param.copy_(self.state[param][name])
+                average = self.state[param].get(name)
+                if average is None:  # it is kept in 8 bits
+                    whole = recoding.Forms(name, self.state[param], {}).value(name)
+                    average = values.like(name, param, whole)
+                param.copy_(average)
                 for group in self.param_groups:
                     group[TRAINING] = False
 

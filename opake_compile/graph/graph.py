@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -25,12 +26,24 @@ from opake_compile.graph.walk import ancestors
 _MOST_TESTS = 12
 
 
+class Kind(enum.IntEnum):
+    """What a piece of state holds. Where a rule's branches disagree, the later kind counts."""
+
+    SIGNED = 0
+    SQUARE = 1  # or anything else that the rule divides by
+    CORRECTED = 2
+    PARAMETERS = 3
+
+
 @dataclass
 class Slot:
     """A piece of state.
 
     Attributes:
         init: Its value before the first step.
+        dtype: What it is kept in between steps.
+        is_factor: It is a factor or a number, and not a value for each element of the leaf.
+        encodes: The state whose 8-bit codes or scales this is. `root` is that of its code.
         published: `eval()` puts it in the parameter's place.
         variance_of: The second moment whose noise variance this is.
         floors: For such a variance: the absolute floor, the relative one, and the moment's hat.
@@ -43,6 +56,11 @@ class Slot:
     spec: Spec
     init: Node | float
     line: Line
+    dtype: torch.dtype
+    kind: Kind = Kind.SIGNED
+    is_factor: bool = False
+    encodes: str | None = None
+    root: int = 0
     published: bool = False
     variance_of: str | None = None
     floors: tuple[Node | float | None, ...] = (None, None, None)
@@ -171,6 +189,8 @@ class RuleGraph:
         """Add a piece of state, and give last step's value."""
         if name in self.slots or name in ("step", "train_param"):
             raise rule_error(f"The state name {name!r} is taken. Choose another.", self.line)
+        details = {"dtype": self.target.storage_dtype(name, kind), **details}
+        details.setdefault("is_factor", not kind.full)
         self.slots[name] = Slot(kind, unwrap(init), self.current_line(), **details)
         return self.input("state", name, kind, name)
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from opake_compile.graph import blocks
+
 
 def square(x: Tensor) -> Tensor:
     """The square that feeds a second moment."""
@@ -68,6 +70,21 @@ def scalar(value: Tensor, *, index: int) -> Tensor:
 def integer(value: Tensor) -> Tensor:
     """A whole number that the host knows, where it meets integers and must not become a float."""
     return value.to(torch.int64)
+
+
+def decode(codes: Tensor, scales: Tensor, root: int) -> Tensor:
+    """The values that 8-bit codes stand for, with their blocks' scales and the code's root."""
+    return blocks.decode(codes, scales, root)
+
+
+def block_scales(value: Tensor, like: Tensor, root: int) -> Tensor:
+    """The largest finite size in each block, for blocks like those of the old scales."""
+    return blocks.scales_of(value, like, root)
+
+
+def encode(value: Tensor, scales: Tensor, root: int) -> Tensor:
+    """The 8-bit codes of values, before they are rounded."""
+    return blocks.encode(value, scales, root)
 
 
 def load(value: Tensor, *, dtype: torch.dtype) -> Tensor:

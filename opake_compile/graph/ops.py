@@ -28,7 +28,7 @@ TAKE_ONLY_TENSORS = frozenset(
 )
 """Common elementwise operations, of which none wants a plain number for an argument."""
 _ELEMENTWISE = CASTS | LIKES | {"truediv", "floordiv", "mod", "and_", "or_", "xor", "invert"}
-_ELEMENTWISE |= {"detach", "square", "load", "store", "scalar", "integer"}
+_ELEMENTWISE |= {"detach", "square", "load", "store", "scalar", "integer", "decode", "encode"}
 
 
 def op_name(target: Any) -> str:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
 
+from opake_compile.graph import blocks
+
 Shape = tuple[int, ...]
 Axes = tuple[int | None, ...]
-
-
-def is_window(axis: int, size: int) -> bool:
-    """Whether an axis is like a convolution's window: so short that it is compiled in."""
-    return axis >= 2 and size <= 8
 
 
 SKIPPED = "opake_skipped"
@@ -40,7 +38,8 @@ class Spec:
         full: It has one element for each element of the leaf, in the leaf's order.
         host: It is a number that is known without looking at any leaf's data.
         per_worker: Each worker has its own.
-        unrounded: As state it is kept in the dtype of the maths, whatever `state_dtype` says.
+        blocks_of: It has one number for each block of such a value. Its `axes` are `(0, None)` if
+            each row of the leaf has blocks of its own, and else `(None,)`.
     """
 
     shape: Shape = ()
@@ -49,12 +48,14 @@ class Spec:
     full: bool = False
     host: bool = False
     per_worker: bool = False
-    unrounded: bool = False
+    blocks_of: Spec | None = None
 
     def shape_for(self, leaf: Shape) -> Shape:
         """The shape for another leaf of the same class."""
         if self.full:
             return leaf
+        if self.blocks_of is not None:
+            return blocks.scales_shape(self.blocks_of.shape_for(leaf), self.axes == (0, None))
         if self.axes is None:
             return self.shape
         return tuple(1 if axis is None else leaf[axis] for axis in self.axes)
@@ -107,6 +108,9 @@ class Target:
     """What a rule is being compiled for, apart from the leaf's shape.
 
     Attributes:
+        named_dtypes: The states that have a dtype of their own.
+        small: Some state is int8, and the leaf is too small for that to be worth it.
+        in_rows: Some state is int8, and the leaf's rows are long enough for blocks of their own.
         in_place: The result is the new parameter, and not the update.
         paired: The step brings a private estimate of the squared gradient.
         after_pair: An earlier step did, so a second moment may be negative.
@@ -129,15 +133,31 @@ class Target:
     noise: Noise | None = None
     grad_norm_clip: bool = False
     skip_nonfinite: bool = False
+    named_dtypes: tuple[tuple[str, torch.dtype], ...] = ()
+    small: bool = False
+    in_rows: bool = False
+
+    @property
+    def _state_dtypes(self) -> list[torch.dtype]:
+        return [self.state_dtype, *(dtype for _, dtype in self.named_dtypes)]
+
+    def for_leaf(self, shape: Shape) -> Target:
+        """With what 8-bit state depends on of a leaf's shape."""
+        if torch.int8 not in self._state_dtypes:
+            return self
+        return replace(self, small=math.prod(shape) < blocks.SMALL, in_rows=blocks.fits_rows(shape))
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that the maths runs in."""
-        wide = torch.float64 in (self.param_dtype, self.state_dtype)
+        wide = torch.float64 in (self.param_dtype, *self._state_dtypes)
         return torch.float64 if wide else torch.float32
 
-    def storage_dtype(self, slot: Spec) -> torch.dtype:
-        """The dtype that a piece of state is kept in between steps."""
-        if slot.unrounded:
-            return self.dtype
-        return self.state_dtype if slot.dtype.is_floating_point else slot.dtype
+    def storage_dtype(self, name: str, slot: Spec) -> torch.dtype:
+        """The dtype that a piece of state is kept in, unless a pass puts codes in its place."""
+        if not slot.dtype.is_floating_point:
+            return slot.dtype
+        dtype = dict(self.named_dtypes).get(name, self.state_dtype)
+        return (
+            torch.promote_types(self.param_dtype, torch.float32) if dtype == torch.int8 else dtype
+        )

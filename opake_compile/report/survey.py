@@ -62,8 +62,7 @@ def _bytes_moved(table: Table) -> int:
 
 def _state_bytes(schedule: Schedule) -> int:
     sizes = {
-        (index, name): math.prod(shaped(leaf, slot.spec, bucket.workers)[0])
-        * bucket.program.target.storage_dtype(slot.spec).itemsize
+        (index, name): math.prod(shaped(leaf, slot.spec, bucket.workers)[0]) * slot.dtype.itemsize
         for bucket in schedule.buckets
         for index in bucket.indices
         for name, slot in bucket.program.slots.items()

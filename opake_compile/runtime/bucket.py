@@ -33,6 +33,7 @@ class Bucket:
 
     Attributes:
         indices: The places of its leaves in the model.
+        starts: For each leaf, the place in it of this process's first element.
         tables: One for each stage.
         columns: The operands of all of them. Those that each step brings come first.
     """
@@ -62,9 +63,12 @@ class Bucket:
             for source in dict.fromkeys([*self.given, *self.operands])
         }
         self.flags = Column(arguments.reserve(len(leaves)))
+        is_counted = layout.consecutive and (program.draws or program.rounds)
+        self.starts = [_start(leaf) if is_counted else 0 for leaf in leaves]
         self.noise = [
-            NoisePlace(leaf_number(leaf.name), worker, _start(leaf) if layout.consecutive else 0)
-            for leaf in (leaves if program.draws else ())
+            NoisePlace(leaf_number(leaf.name), worker, start)
+            for leaf, start in zip(leaves, self.starts, strict=True)
+            if program.draws
         ]
         self.tables = [
             Table(

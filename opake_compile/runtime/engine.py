@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from opake_compile.backends.chain import Chain
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import Probe
 from opake_compile.compiler.program import Compiler, Program
-from opake_compile.errors import InputTypeError, RuleError, UnfitLeaf
+from opake_compile.errors import ConfigurationError, InputTypeError, RuleError, UnfitLeaf
 from opake_compile.graph.spec import Target
 from opake_compile.runtime import whole_leaves
 from opake_compile.runtime.hyperparameters import Group, Hyperparameters
@@ -73,7 +73,12 @@ class Engine:
     def target(self, dtype: torch.dtype, **details: Any) -> Target:
         """What the rule is compiled for, for parameters of a dtype."""
         options = self.recipe.options
-        state_dtype = options.state_dtype or torch.promote_types(dtype, torch.float32)
+        named = options.state_dtype if isinstance(options.state_dtype, Mapping) else {}
+        state_dtype = options.state_dtype
+        if not isinstance(state_dtype, torch.dtype):
+            state_dtype = torch.promote_types(dtype, torch.float32)
+        own = {stored: name for name, stored in self.recipe.state_names.items()}
+        details |= {"named_dtypes": tuple((own.get(k, k), named[k]) for k in named)}
         details |= {"grad_norm_clip": options.grad_norm_clip is not None}
         details |= {"skip_nonfinite": options.skip_nonfinite}
         details |= {"noise": options.privacy.noise.form} if options.privacy else {}
@@ -122,6 +127,16 @@ class Engine:
         probes = {recipe: Probe(recipe) for recipe in hypers.recipes}
         for group in groups:
             probes[hypers.recipes[group]].check(hypers[group], honoured.get(hypers.recipes[group]))
+
+    def check_state_names(self, programs: Sequence[Program]) -> None:
+        """Refuse a `state_dtype` for a name that the state of these, a whole model's, lacks."""
+        slots = {p.plain_name(name) for p in programs for name in p.slots}
+        for name, _ in programs[0].target.named_dtypes if programs else ():
+            if self.recipe.state_names.get(name, name) not in {s.partition("@")[0] for s in slots}:
+                raise ConfigurationError(
+                    f"state_dtype names {name!r}, which is not state of {self.recipe.name}. It has "
+                    f"{', '.join(map(repr, sorted(slots))) or 'none'}."
+                )
 
     def initial(
         self,

@@ -14,6 +14,7 @@ from opake_compile.backends import noise
 from opake_compile.compiler.rounding import first_place
 from opake_compile.graph import marks
 from opake_compile.graph.host import Source
+from opake_compile.graph.spec import spec_of
 from opake_compile.runtime.allocation import Pool
 from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.state import shaped
@@ -60,10 +61,13 @@ class Packed:
 def places(bucket: Bucket) -> tuple[np.ndarray, list[int]]:
     """The count of the first element of each row that writes, and each leaf's first row."""
     table, result, firsts = bucket.tables[-1], list[int](), []
-    for index, sizes in zip(bucket.indices, table.sizes, strict=True):
+    # Shards round as the whole leaf would, unless a result has replicas, which must round alike.
+    follows = all(spec_of(n).full for n in bucket.program.results if n.kwargs["stochastic"])
+    for index, sizes, own in zip(bucket.indices, table.sizes, bucket.starts, strict=True):
         unit = math.prod(size for name, size in sizes.items() if name != table.kernel.split)
         firsts.append(len(result))
-        result += [first_place(index) + start * unit for start, _ in table.kernel.chunks(sizes)]
+        first = first_place(index) + own * follows
+        result += [first + start * unit for start, _ in table.kernel.chunks(sizes)]
     return np.array(result, np.int64).astype(np.int32), firsts
 
 

@@ -14,6 +14,7 @@ from opake_compile.compiler.kernels import Layout, Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks
+from opake_compile.graph.blocks import scales_shape
 from opake_compile.graph.host import Source
 from opake_compile.runtime.arguments import Arguments
 from opake_compile.runtime.bucket import Bucket
@@ -63,6 +64,14 @@ class RunStage:
                 ) from None
 
 
+def _follows_memory(program: Program, leaf: Leaf) -> bool:
+    """Whether the order of a leaf's elements is of no account. Noise and blocks go by its own."""
+    if program.has_blocks and leaf.order:
+        is_a_block_a_row = scales_shape(leaf.shape, program.target.in_rows)[1:] == (1,)
+        return program.flat and not program.draws and leaf.order[0] == 0 and is_a_block_a_row
+    return program.flat and not program.draws
+
+
 def make_buckets(
     leaves: Leaves,
     programs_for: Callable[[Leaf], Sequence[Program]],
@@ -83,8 +92,9 @@ def make_buckets(
             if mode == Mode.DIFFERENTIABLE:
                 seen = leaf._replace(order=None, dense=True)
             consecutive = seen.sharding is None or seen.sharding.is_consecutive
-            order = seen.order if not program.flat or program.draws else None
-            layout = Layout(order, options.workers, streams, consecutive)
+            order = None if _follows_memory(program, seen) else seen.order
+            shape = seen.local_shape if program.has_blocks and (order or not program.flat) else None
+            layout = Layout(order, options.workers, streams, consecutive, shape)
             key = (program, layout, (seen.device, seen.sharding, seen.dense))
             members.setdefault(key, []).append((index, seen))
 

@@ -19,6 +19,11 @@ def refuse_what_cannot_run(schedule: Schedule, recipe: Recipe) -> None:
             raise ConfigurationError(
                 f"{recipe.name} has no second moment that takes a paired stream. {DROP_IT}"
             )
+        if program.has_blocks and schedule.mode == Mode.DIFFERENTIABLE:
+            raise ConfigurationError(
+                "A step with 8-bit state cannot be differentiated or run under vmap: its codes "
+                "carry no gradient. Detach the gradients, or leave state_dtype out."
+            )
         if not program.target.has_params and PARAM in program.sources:
             raise ConfigurationError(f"{program.recipe.name} uses the parameters. Pass params=.")
         if program.graph.foreign and len({p.recipe for p in programs}) > 1:

@@ -11,7 +11,9 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.spec import Spec
+from opake_compile.graph import blocks
+from opake_compile.graph.graph import Slot
+from opake_compile.graph.spec import Shape, Spec
 from opake_compile.runtime.allocation import allocate, strides_for
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.sharding import local
@@ -74,7 +76,10 @@ class ModelNumber:
 def shaped(leaf: Leaf, spec: Spec, workers: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape and strides of this process's part of a value. A full one lies as its leaf does."""
     lead = (workers,) if spec.per_worker and workers is not None else ()
-    shape, order = (*lead, *spec.shape_for(leaf.local_shape)), leaf.order if spec.full else None
+    own = leaf.local_shape
+    if spec.blocks_of:  # of the axes that are split, scales follow only the first
+        own = (own[0], *leaf.shape[1:]) if spec.axes == (0, None) else leaf.shape
+    shape, order = (*lead, *spec.shape_for(own)), leaf.order if spec.full else None
     return shape, strides_for(shape, order and (*range(len(lead)), *(a + len(lead) for a in order)))
 
 
@@ -83,11 +88,23 @@ def as_held(leaf: Leaf, spec: Spec, part: Tensor) -> Tensor:
     return leaf.sharding.of(spec).wrap(part, spec.shape_for(leaf.shape)) if leaf.sharding else part
 
 
+def _encoded(slot: Slot, value: Any, leaf: Shape, in_rows: bool) -> Any:
+    """The codes or the scales of a start value. Those of a number are a number."""
+    if not isinstance(value, Tensor):
+        parts = blocks.pack(torch.tensor([float(value)], device="cpu"), (1,), slot.root)
+        return parts[bool(slot.spec.blocks_of)].item()
+    spec = slot.spec.blocks_of or slot.spec
+    shape = spec.shape_for(leaf)
+    scales = blocks.scales_shape(shape, in_rows and spec.full)
+    return blocks.pack(value.detach().expand(shape), scales, slot.root)[bool(slot.spec.blocks_of)]
+
+
 def initial_state(
     program: Program, name: str, leaf: Leaf, param: Any, hypers: Hypers, workers: int | None
 ) -> Any:
     """A leaf's state before its first step, in memory of its own."""
-    spec = program.slots[name].spec
+    slot = program.slots[name]
+    spec = slot.spec
     sharding = leaf.sharding and leaf.sharding.of(spec)
     whole = program.graph.needs_whole_leaf and sharding is not None
 
@@ -101,7 +118,11 @@ def initial_state(
     value = program.initial(name, hypers, leaf.shape, parameter)
     if spec.host:
         return value if isinstance(value, Tensor) else float(value)
-    dtype, (shape, strides) = program.target.storage_dtype(spec), shaped(leaf, spec, workers)
+    dtype, (shape, strides) = slot.dtype, shaped(leaf, spec, workers)
+    if slot.encodes:
+        value = _encoded(
+            slot, value, leaf.shape if whole else leaf.local_shape, program.target.in_rows
+        )
     if whole and sharding and isinstance(value, Tensor):
         value = sharding.part(value.expand(spec.shape_for(leaf.shape)))
     if isinstance(value, Tensor) and (value.requires_grad or _torch.in_function_transform()):

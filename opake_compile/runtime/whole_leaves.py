@@ -63,8 +63,6 @@ def collectives(schedule: Schedule) -> int:
     for index, program in schedule.whole.items():
         leaf, sharding = _sharded(schedule, index)
         kinds.append((sharding.groups(), leaf.dtype, leaf.device))
-        for spec in (slot.spec for slot in program.slots.values() if not slot.spec.host):
-            kinds.append(
-                (sharding.of(spec).groups(), program.target.storage_dtype(spec), leaf.device)
-            )
+        for slot in (slot for slot in program.slots.values() if not slot.spec.host):
+            kinds.append((sharding.of(slot.spec).groups(), slot.dtype, leaf.device))
     return count_collectives(kinds)

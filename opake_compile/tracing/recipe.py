@@ -27,7 +27,7 @@ MARK_OPTIONS: dict[str, Any] = {
 """Options that act on a rule's marks. Like hyper-parameters, they may differ between groups."""
 
 # Not float16, in which the square of a DP gradient is 0.
-_STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16)
+_STATE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.int8)
 _BACKENDS = ("inductor", "torch.compile", "eager")
 
 
@@ -40,7 +40,7 @@ def is_integer(value: Any) -> bool:
 class Options:
     """The options that hold for a whole optimizer."""
 
-    state_dtype: torch.dtype | None = None
+    state_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None
     stochastic_rounding: bool = True
     backend: str = "inductor"
     workers: int | None = None
@@ -54,8 +54,15 @@ class Options:
     def __post_init__(self) -> None:
         group, workers, clip = self.process_group, self.workers, self.grad_norm_clip
         is_real = isinstance(clip, numbers.Real) and not isinstance(clip, bool)
+        dtypes = {} if self.state_dtype is None else {"": self.state_dtype}
+        if isinstance(self.state_dtype, Mapping):
+            object.__setattr__(self, "state_dtype", dtypes := dict(self.state_dtype))
         for name, valid, wanted in (
-            ("state_dtype", self.state_dtype in _STATE_DTYPES, "float64, float32 or bfloat16"),
+            (
+                "state_dtype",
+                all(type(key) is str and own in _STATE_DTYPES for key, own in dtypes.items()),
+                "torch's float64, float32, bfloat16 or int8, or a dict of those by state name",
+            ),
             ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
             ("backend", self.backend in _BACKENDS, "'inductor', 'torch.compile' or 'eager'"),
             ("workers", workers is None or (is_integer(workers) and workers > 0), "at least 1"),

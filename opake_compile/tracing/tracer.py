@@ -20,6 +20,7 @@ from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.host import HostFunction, Source
+from opake_compile.graph.kinds import classify
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import Line, is_users, rule_error
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
@@ -252,4 +253,5 @@ def trace(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[
                 f"{recipe.name} cannot take workers or process_group: its update differs between "
                 "workers. A rule for several workers passes what they send through oc.worker_mean."
             )
+    classify(graphs)
     return graphs

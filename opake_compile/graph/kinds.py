@@ -1,0 +1,126 @@
+"""What each piece of state holds, as far as a rule's graphs tell. Its name plays no part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from opake_compile.graph import marks, ops
+from opake_compile.graph.graph import Kind, RuleGraph
+from opake_compile.graph.spec import spec_of
+from opake_compile.graph.walk import ancestors
+
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "sign": 0.0, "sgn": 0.0, "zeros_like": 0.0, "ones_like": 0.0}
+_DEGREES = {"grad": 1.0, "noise": 1.0, "foreign": 1.0}
+_ROUNDS = 3
+
+
+def classify(graphs: Sequence[RuleGraph]) -> None:
+    """Set the kind of each slot, alike in all of a rule's branches."""
+    degrees: dict[str, float] = {}
+    for graph in [*graphs] * _ROUNDS:
+        for name, degree in _degrees(graph, degrees).items():
+            degrees[name] = max(degree, degrees.get(name, 0.0))
+    kinds: dict[str, Kind] = {}
+    for graph in graphs:
+        for name, kind in _kinds(graph, degrees).items():
+            kinds[name] = max(kind, kinds.get(name, kind))
+    for graph in graphs:
+        for name, slot in graph.slots.items():
+            slot.kind = kinds[name]
+            is_written = any(name in branch.writes for branch in graphs)
+            # No later store would make up for the rounding of a copy that is never written.
+            if slot.kind == Kind.PARAMETERS and not is_written:
+                slot.dtype = torch.promote_types(slot.dtype, graph.target.param_dtype)
+
+
+def _operands(node: Node) -> list[Node]:
+    return node.all_input_nodes[:1] if node.target in marks.HINTS else node.all_input_nodes
+
+
+def _degrees(graph: RuleGraph, known: dict[str, float]) -> dict[str, float]:
+    """For each state that is written, the power of the gradient that it grows with."""
+    found: dict[Node, float] = {}
+    for node in ancestors(graph.writes.values()):
+        role, key = node.meta.get("source", ("", None))
+        args = [found[arg] if isinstance(arg, Node) else 0.0 for arg in node.args]
+        name = ops.op_name(node)
+        if role:
+            found[node] = known.get(key, 0.0) if role == "state" else _DEGREES.get(role, 0.0)
+        elif not spec_of(node).dtype.is_floating_point or spec_of(node).host:
+            found[node] = 0.0
+        elif node.target is marks.square:
+            found[node] = max(2 * args[0], 2.0)
+        elif name in ("mul", "matmul", "truediv") and len(args) == 2:
+            found[node] = args[0] - args[1] if name == "truediv" else args[0] + args[1]
+        elif name == "pow" and isinstance(node.args[1], (int, float)):
+            found[node] = args[0] * node.args[1]
+        else:
+            found[node] = _POWERS.get(name, 1.0) * max(map(found.get, _operands(node)), default=0.0)  # type: ignore[type-var,operator]
+    return {name: found[node] for name, node in graph.writes.items()}
+
+
+def _divisors(graph: RuleGraph) -> set[Node]:
+    """The values that something is divided by, element for element."""
+    waiting = [
+        node.args[1] if name == "truediv" else node.args[0]
+        for node in graph.live()
+        if (name := ops.op_name(node)) in ("truediv", "rsqrt")
+    ]
+    found = set()
+    while waiting:
+        if isinstance(node := waiting.pop(), Node) and node not in found:
+            found.add(node)
+            if node.target in marks.HINTS or ops.is_elementwise(ops.op_name(node)):
+                waiting += _operands(node)
+    return found
+
+
+def _terms(value: Node) -> list[Node]:
+    """What a value is a weighted sum of, and the sums and products on the way."""
+
+    def is_opaque(node: Node) -> bool:
+        if node.target in marks.HINTS:
+            return False
+        tensors = sum(bool(spec_of(arg).shape) for arg in node.all_input_nodes)
+        name = ops.op_name(node)
+        is_scaling = name in ("mul", "truediv") and tensors <= 1
+        return not is_scaling and name not in ("add", "sub", "neg", "where", *ops.CASTS)
+
+    return ancestors([value], stop=lambda n: is_opaque(n) or n.target is marks.second_moment)
+
+
+def _copies_parameters(graph: RuleGraph, name: str) -> bool:
+    """A momentum may take in `g + decay·p`. A copy takes in `p` alone, or `p` plus something."""
+    slot, param = graph.slots[name], graph.param.node
+    starts = [slot.init] if isinstance(slot.init, Node) else []
+    if slot.published or param in ancestors(starts, stop=lambda n: ops.op_name(n) in ops.LIKES):
+        return True
+    terms = _terms(graph.writes[name]) if name in graph.writes else []
+    is_added = any(ops.op_name(n) in ("add", "sub") and param in n.all_input_nodes for n in terms)
+    return param in terms and (is_added or graph.grad.node not in terms)
+
+
+def _kinds(graph: RuleGraph, degrees: dict[str, float]) -> dict[str, Kind]:
+    moments = {m.detail("name"): m.detail("correct") for m in graph.find(marks.second_moment)}
+    divisors, kinds = _divisors(graph), {}
+    for name, slot in graph.slots.items():
+        degree = degrees.get(name, 0.0)
+        # A moment that is kept rotated or reshaped has the leaf's size. So has a square's factor.
+        is_moment = not isinstance(slot.init, Node) and (name in moments or degree == 1)
+        has_the_size = math.prod(slot.spec.shape) == math.prod(graph.shape)
+        if _copies_parameters(graph, name):
+            kinds[name] = Kind.PARAMETERS
+        elif moments.get(name):
+            kinds[name] = Kind.CORRECTED
+        elif name in moments or degree > 1.5 or graph.writes.get(name) in divisors:
+            kinds[name] = Kind.SQUARE
+        else:
+            kinds[name] = Kind.SIGNED
+        slot.is_factor = not (
+            slot.spec.full or (slot.spec.axes is None and has_the_size and is_moment)
+        )
+    return kinds

@@ -1,0 +1,161 @@
+"""Bringing a leaf's state from one form to another: floats, or one of the 8-bit codes.
+
+A state `NAME` in 8 bits is the entries `NAME:CODE` and `NAME:scales`. The names say all that it
+takes to read them, so a checkpoint needs no rule to be converted.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opake_compile.compiler.program import Program
+from opake_compile.errors import ConfigurationError
+from opake_compile.graph import blocks
+from opake_compile.graph.spec import Shape
+from opake_compile.runtime.leaves import Leaf
+from opake_compile.runtime.schedule import Schedule
+from opake_compile.runtime.sharding import is_dtensor
+from opake_compile.runtime.state import StateColumns
+
+_NAME = re.compile(rf"(.*?)(?::({'|'.join([*blocks.ROOTS, blocks.SCALES])}))?(@\d+)?", re.DOTALL)
+
+
+def _parts(name: str) -> tuple[str, str, str]:
+    """The state's own name, its code if it has one, and its rank's suffix if it has one."""
+    return _NAME.fullmatch(name).groups("")  # type: ignore[union-attr,return-value]
+
+
+def own_name(name: str) -> str:
+    """The rule's name for the state that is stored under this one."""
+    return _parts(name)[0]
+
+
+def has_codes(names: Iterable[Any]) -> bool:
+    """Whether any of these names is that of 8-bit codes or their scales."""
+    return any(type(name) is str and ":" in name and _parts(name)[1] for name in names)
+
+
+def _whole(value: Any) -> Any:
+    return value.full_tensor() if is_dtensor(value) else value
+
+
+class Forms:
+    """One leaf's state, in whichever forms it is held.
+
+    Args:
+        plain: The names that floats are held under, where those are not the rule's.
+    """
+
+    def __init__(self, leaf: str, held: Mapping[str, Any], plain: Mapping[str, str]) -> None:
+        self._leaf, self._plain = leaf, plain
+        self._held = {name: value for name, value in held.items() if value is not None}
+        self._own = {stored: name for name, stored in plain.items()}
+
+    def _names(self, name: str) -> list[str]:
+        """The names of all forms of a state: the floats, each code, and last the scales."""
+        own, _, rank = _parts(self._own.get(name, name))
+        codes = (f"{own}:{code}{rank}" for code in (*blocks.ROOTS, blocks.SCALES))
+        return [self._plain.get(own, own) + rank, *codes]
+
+    def _phi(self, name: str) -> Any:
+        own, _, rank = _parts(name)
+        found = (self.value(f"{own}_phi{suffix}") for suffix in (rank, ""))
+        return next((phi for phi in found if phi is not None), 0.0)
+
+    def _refuse(self, name: str, fault: str) -> ConfigurationError:
+        return ConfigurationError(f"The state {name!r} of {self._leaf!r} {fault}.")
+
+    def check(self) -> None:
+        """Raise unless codes and scales come in pairs that can be read."""
+        for name, value in self._held.items():
+            if has_codes([name]):
+                _, *codes, scales = self._names(name)
+                if sum(code in self._held for code in codes) != 1 or scales not in self._held:
+                    raise self._refuse(name, "needs one set of codes, and their scales")
+                dtype = torch.bfloat16 if name == scales else torch.int8
+                if not isinstance(value, Tensor) or value.dtype != dtype:
+                    raise self._refuse(name, f"must be a tensor of {dtype}")
+                part = value.to_local() if is_dtensor(value) else value  # type: ignore[attr-defined]
+                if name == scales and not part.is_meta and not part.isfinite().all():
+                    raise self._refuse(name, "has a scale that is not finite")
+
+    def value(self, name: str) -> Any:
+        """A state as floats, whole, or `None`. Floats that someone has put in come first."""
+        floats, *codes, scales = self._names(name)
+        found = next((code for code in codes if code in self._held), None)
+        if floats in self._held or found is None:
+            return _whole(self._held.get(floats))
+        if scales not in self._held or self._held[found].numel() % self._held[scales].numel():
+            raise self._refuse(found, "lacks scales that fit it")
+        code, pair = _parts(found)[1], (_whole(self._held[n]).float() for n in (found, scales))
+        value = blocks.decode(next(pair), next(pair), blocks.ROOTS[code])
+        return blocks.moment_from(value, self._phi(found)) if code == "excess" else value
+
+    def changes(self, wanted: Mapping[str, Shape]) -> dict[str, Any]:
+        """What gives the state these names and shapes: whole tensors, and `None` for what goes."""
+        result: dict[str, Any] = {}
+        for name, shape in wanted.items():
+            *forms, scales = self._names(name)
+            if name == scales or not any(form in self._held for form in forms if form != name):
+                continue
+            value, code = self.value(name), _parts(name)[1]
+            if not (torch.is_tensor(value) and value.is_floating_point() and value.shape == shape):
+                raise self._refuse(forms[0], f"must be a tensor of floats, of shape {tuple(shape)}")
+            result |= dict.fromkeys(form for form in (*forms, scales) if form in self._held)
+            if code:
+                value = value.detach().to_dense()
+                value = value - self._phi(name) if code == "excess" else value
+                value, result[scales] = blocks.pack(value, wanted[scales], blocks.ROOTS[code])
+            result[name] = value
+        return result
+
+
+def recode(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None:
+    """Bring a leaf's state into the forms that a program keeps."""
+    if not program.has_blocks and not has_codes(held):
+        return
+    workers = program.recipe.options.workers
+    wanted = {
+        name: (*[workers] * slot.spec.per_worker, *slot.spec.shape_for(leaf.shape))
+        if workers
+        else slot.spec.shape_for(leaf.shape)
+        for name, slot in program.slots.items()
+        if not slot.spec.host
+    }
+    with torch.inference_mode(False), torch.no_grad():
+        changes = Forms(leaf.name, held, program.recipe.state_names).changes(wanted)
+        for name, value in changes.items():
+            if value is None:
+                del held[name]
+            elif leaf.sharding is None:
+                held[name] = value
+            else:
+                sharding = leaf.sharding.of(program.slots[name].spec)
+                held[name] = sharding.wrap(sharding.part(value), wanted[name])
+
+
+def programs_of(schedule: Schedule) -> list[tuple[int, Leaf, Program]]:
+    """The place, the description and a program of each of a schedule's leaves."""
+    found = {index: bucket.program for bucket in schedule.buckets for index in bucket.indices}
+    leaves = enumerate(schedule.leaves.items)
+    return [(index, leaf, found[index]) for index, leaf in leaves if leaf and index in found]
+
+
+def recode_columns(state: StateColumns, schedule: Schedule) -> None:
+    """Bring a state that may come from a rule with other options into a schedule's forms."""
+    if not has_codes([*state.columns, *schedule.slots]):
+        return
+    for index, leaf, program in programs_of(schedule):
+        if any(state.column(name)[index] is None for name in program.slots):
+            held = {name: column[index] for name, column in state.columns.items()}
+            recode(program, leaf, held)
+            for name in {*state.columns, *held}:
+                state.put(name, [index], [held.get(name)])
+    for name in state.columns.keys() - {"step", *schedule.slots}:
+        if all(value is None for value in state.columns[name]):
+            del state.columns[name]

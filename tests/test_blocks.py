@@ -1,0 +1,92 @@
+"""The 8-bit codes on their own: what they stand for, beside closed forms."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import close, same
+from opake_compile.cli.models import gpt2, lora, resnet50
+from opake_compile.graph import blocks
+
+on_roots = pytest.mark.parametrize("root", [2, 4])
+
+
+def through(x, root, shape=(1,)):
+    codes, scales = blocks.pack(x, shape, root)
+    return blocks.decode(codes.float(), scales.float(), root)
+
+
+def test_the_codes_are_those_that_the_manual_gives():
+    codes = torch.tensor([-126.0, -63.0, 0.0, 63.0, 126.0])
+    for scale, root, values in [
+        (2.0, 2, [-2, -2 / 4, 0, 2 / 4, 2]),
+        (-2.0, 4, [-2, -2 / 16, 0, 2 / 16, 2]),
+        (2.0, 4, [0, 2 / 256, 2 / 16, 2 * 81 / 256, 2]),
+    ]:
+        close(blocks.decode(codes, torch.tensor([scale]), root), torch.tensor(values), 1e-6)
+
+
+@on_roots
+@settings(max_examples=40)
+@given(seed=st.integers(0, 999), exponent=st.integers(-28, 33), signed=st.booleans())
+def test_the_odds_make_the_mean_exact(root, seed, exponent, signed):
+    torch.manual_seed(seed)
+    x = (0.01 + torch.rand(3, 64, dtype=torch.float64)) ** 3 * 10.0**exponent
+    x = x * torch.randn(3, 64).sign() if signed else x
+    scales = blocks.scales_of(x, torch.empty(3, 2), root)
+    same(scales.bfloat16().double(), scales)
+    codes = blocks.encode(x, scales, root)
+    low, odds = codes.floor(), codes - codes.floor()
+    below, above = (blocks.decode(c.clamp_max(126), scales, root) for c in (low, low + 1))
+    assert codes.abs().max() <= 126
+    close((below + odds * (above - below)) / x, torch.ones_like(x))
+
+
+@on_roots
+def test_what_is_not_finite_is_kept_and_leaves_its_block_alone(root):
+    x = torch.rand(64)
+    x[:3], faulty = 0.0, x.clone()
+    faulty[:3] = torch.tensor([math.nan, math.inf, -math.inf])
+    found = through(faulty, root)
+    assert found[0].isnan() and found[1:3].tolist() == [math.inf, -math.inf]
+    same(found[3:], through(x, root)[3:])
+
+
+@on_roots
+@pytest.mark.parametrize("size", [0.0, 1e-45, 1e-38, 3.4e38])
+def test_the_ends_of_float32_stay_finite(root, size):
+    x = torch.tensor([size, 0.0, -size])
+    assert ((through(x, root) - x).abs() <= max(size / 100, 1e-38)).all()
+    assert through(x, root)[1] == 0
+
+
+def test_a_square_that_is_not_zero_stays_so():
+    assert through(torch.tensor([1.0, 1e-30, 0.0]), 4).sign().tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "scales"),
+    [
+        ((50257, 768), (50257, 3)),
+        ((10, 1000), (10, 4)),
+        ((200, 33), (200, 1)),
+        ((10, 4099), (10, 1)),
+        ((64, 64, 3, 3), (64, 1)),
+        ((8, 512, 64), (8, 128)),
+        ((768, 8), (24,)),
+        ((4096,), (16,)),
+        ((), (1,)),
+    ],
+)
+def test_how_a_leaf_is_cut(shape, scales):
+    assert blocks.scales_shape(shape, blocks.fits_rows(shape)) == scales
+
+
+@pytest.mark.parametrize("model", [gpt2, lora, resnet50])
+def test_scales_take_at_most_a_twentieth_of_the_codes(model):
+    for shape in (s for s in model().values() if math.prod(s) >= blocks.SMALL):
+        scales = blocks.scales_shape(shape, blocks.fits_rows(shape))
+        assert 2 * math.prod(scales) <= math.prod(shape) / 20

@@ -1,0 +1,384 @@
+"""`state_dtype=torch.int8`, beside the same rule with float32 state."""
+
+import math
+
+import pytest
+import torch
+
+import opake_compile as oc
+from helpers import (
+    CORRECTED,
+    EAGER,
+    FRONTS,
+    Functional,
+    InPlace,
+    clone,
+    close,
+    paired,
+    same,
+    scratch_bytes,
+    tensors,
+    train,
+)
+from opake_compile import optimizers
+from opake_compile.optimizers import adafactor, adamw, schedule_free, sgd, weight_ema
+from opake_compile.runtime.recoding import Forms
+from private_runs import NOISES, clipped, private
+from table import EVERYTHING_ON
+
+INT8 = {"state_dtype": torch.int8}
+SHAPES = {"rows": (40, 512), "narrow": (600, 8), "vector": (4100,), "small": (5, 7)}
+ONE = {"w": (64, 512)}
+on_fronts = pytest.mark.parametrize("front", FRONTS)
+
+
+def floats(seed, shapes=SHAPES, **more):
+    return tensors(seed, shapes, torch.float32, **more)
+
+
+def steady(step, shapes=SHAPES):
+    """The signal dominates, so no coordinate sits where v = φ."""
+    mean = {name: 2 * g.sign() + g for name, g in floats(999, shapes).items()}
+    return oc.NoisedPytree({k: mean[k] + g / 2 for k, g in floats(step, shapes).items()}, 1.0, 0.5)
+
+
+def error(ours, theirs, start):
+    """For the worst leaf, the distance between two runs over how far one has moved."""
+    return max(
+        float((ours.params[k] - theirs.params[k]).norm() / (theirs.params[k] - start[k]).norm())
+        for k in start
+    )
+
+
+def held(driver, leaf="w"):
+    if isinstance(driver, InPlace):
+        return driver.optimizer.state[driver.params[leaf]]
+    return {k: tree[leaf] for k, tree in driver.state.slots.items() if tree[leaf] is not None}
+
+
+def value(driver, name, leaf="w"):
+    return Forms(leaf, held(driver, leaf), {}).value(name)
+
+
+def codes(opt, shape=(64, 512)):
+    """For each state that is a tensor, its code or else its dtype."""
+    state = opt.init({"w": torch.zeros(shape)})
+    return {
+        name.partition(":")[0]: name.partition(":")[2] or tree["w"].dtype
+        for name, tree in state.slots.items()
+        if torch.is_tensor(tree["w"]) and not name.endswith(":scales")
+    }
+
+
+MAKERS = {str(c): lambda c=c, **more: c.make(optimizers, **more) for c in EVERYTHING_ON[:-1]}
+MAKERS |= {
+    "schedule_free": lambda **more: schedule_free(adamw(0.01, **CORRECTED), **more),
+    "amsgrad": lambda **more: adamw(amsgrad=True, **more),
+    "prodigy": lambda **more: optimizers.prodigy(d0=1e-2, growth_rate=1.0, **more),
+    "guards": lambda **more: adamw(grad_norm_clip=1.0, skip_nonfinite=True, **CORRECTED, **more),
+    "clip21": lambda **more: optimizers.clip21_sgd2m(0.1, 0.5, 0.5, 50.0, 0.1, key=1, **more),
+}
+
+
+@on_fronts
+@pytest.mark.parametrize("name", MAKERS)
+def test_every_rule_follows_its_float32_run(name, front):
+    ours, theirs = (
+        train(front(MAKERS[name](**EAGER, **more), floats(0)), 8, steady) for more in (INT8, {})
+    )
+    assert any(state.dtype == torch.int8 for state in held(ours, "rows").values() if torch.is_tensor(state))
+    assert error(ours, theirs, floats(0)) < 0.02
+
+
+@pytest.mark.parametrize("make", [optimizers.muon, optimizers.soap])
+def test_rules_with_matrix_products(make):
+    shapes = {"w": (64, 64)}
+    ours, theirs = (
+        train(InPlace(make(**EAGER, **more), floats(0, shapes)), 6, lambda s: floats(s + 1, shapes))
+        for more in (INT8, {})
+    )
+    assert 0 < error(ours, theirs, floats(0, shapes)) < 0.03
+
+
+@pytest.mark.parametrize("drift", [0.0, 0.3])
+def test_displacement_on_rows_whose_scales_differ_a_thousandfold(drift):
+    scales, start = torch.logspace(-3, 0, 64)[:, None], {"w": torch.zeros(ONE["w"])}
+
+    def grads(step):
+        return {"w": scales * (floats(step + 1, ONE)["w"] + drift * floats(0, ONE)["w"])}
+
+    ours, theirs = (train(InPlace(adamw(**EAGER, **m), start), 200, grads) for m in (INT8, {}))
+    apart = (ours.params["w"] - theirs.params["w"]).norm(dim=1) / theirs.params["w"].norm(dim=1)
+    assert apart.max() < 0.06
+
+
+@oc.rule
+def by_hand(g, p, state):
+    """Its names say the opposite of what the states hold."""
+    state.write("mu", square := 0.9 * state.read("mu") + 0.1 * g * g)
+    state.write("exp_avg", largest := (0.9 * state.read("exp_avg")).maximum(g.abs()))
+    update = -state.ema("nu", g + 0.1 * p, 0.9) / (square.sqrt() + largest)
+    state.ema("momentum", p + update, 0.9)
+    state.write("last", p)
+    return update
+
+
+def test_the_code_comes_from_the_graph():
+    wide = torch.float32
+    assert codes(by_hand(**INT8)) == {
+        "mu": "square",
+        "exp_avg": "square",
+        "nu": "signed",
+        "momentum": wide,
+        "last": wide,
+    }
+    assert codes(adamw(amsgrad=True, **CORRECTED, **INT8)) == {
+        "mu": "signed",
+        "nu": "excess",
+        "nu_max": "square",
+    }
+
+
+def test_what_stays_in_float32():
+    wide = torch.float32
+    assert set(codes(adamw(**INT8), (63, 65)).values()) == {wide}
+    assert codes(adafactor(beta1=0.9, **INT8)) == {"v_row": wide, "v_col": wide, "m": "signed"}
+    assert codes(schedule_free(sgd(0.1, 0.9), **INT8)) == {"z": wide, "x": wide, "inner.trace": "signed"}
+    assert codes(weight_ema(sgd(0.1), **INT8)) == {"average": wide}
+    assert codes(optimizers.prodigy(**INT8))["p0"] == wide
+    square = codes(optimizers.soap(**INT8), (64, 64))
+    assert {name for name, code in square.items() if code != wide} == {"mu", "nu"}
+
+
+def test_a_copy_that_is_never_written_is_not_rounded():
+    assert codes(optimizers.prodigy(state_dtype=torch.bfloat16))["p0"] == torch.float32
+
+
+def test_a_dict_names_states():
+    mixed = adamw(state_dtype={"mu": torch.int8, "nu": torch.bfloat16})
+    assert codes(mixed, (3, 5)) == codes(mixed, ()) == {"mu": "signed", "nu": torch.bfloat16}
+    assert codes(adamw(state_dtype={"nu": torch.int8})) == {"mu": torch.float32, "nu": "square"}
+    param = torch.nn.Parameter(torch.zeros(8))
+    optimizer = oc.optim.AdamW([param], state_dtype={"exp_avg_sq": torch.int8}, **EAGER)
+    assert optimizer.state_dict()["state"][0].keys() == {"step", "exp_avg", "nu:square", "nu:scales"}
+
+
+@on_fronts
+def test_named_factors_and_copies(front):
+    named = dict.fromkeys(["inner.v_row", "inner.v_col", "inner.v", "x"], torch.int8)
+    ours, theirs = (
+        train(front(schedule_free(adafactor(0.3), **EAGER, **more), floats(0)), 4, steady)
+        for more in ({"state_dtype": named}, {})
+    )
+    assert {"inner.v_row:square", "x:signed"} < held(ours, "rows").keys()
+    assert error(ours, theirs, floats(0)) < 0.05
+    if front is InPlace:
+        ours.optimizer.eval()
+        same(ours.params["rows"], value(ours, "x", "rows"))
+
+
+@on_fronts
+@pytest.mark.parametrize(
+    ("dtype", "message"),
+    [
+        ({"momentum": torch.int8}, "names 'momentum'.*It has 'mu', 'nu', 'nu_phi'"),
+        ({"nu_phi": torch.int8}, "cannot name 'nu_phi': it is one number"),
+        ({"mu": torch.uint8}, "state_dtype must be"),
+        ({0: torch.int8}, "state_dtype must be"),
+        ("int8", "state_dtype must be"),
+    ],
+)
+def test_a_bad_dict_is_refused(front, dtype, message):
+    with pytest.raises(oc.ConfigurationError, match=message):
+        front(adamw(state_dtype=dtype, **CORRECTED), floats(0))
+
+
+@pytest.mark.parametrize("quiet", [1.0, 0.03, 1e-3])
+def test_a_slow_average_decays_beside_large_neighbours(quiet):
+    ours, grads = InPlace(adamw(**INT8, **EAGER), floats(0, ONE)), torch.ones(ONE["w"])
+    grads[:, ::2] = quiet
+    train(ours, 20, lambda _: {"w": grads})
+    before, grads[:, ::2] = value(ours, "nu")[:, ::2].mean(), 0.0
+    train(ours, 300, lambda _: {"w": grads})
+    assert value(ours, "nu")[:, ::2].mean() / before == pytest.approx(0.999**300, rel=0.02)
+
+
+def test_a_moment_far_below_its_neighbours_makes_no_large_step():
+    grads = torch.full(ONE["w"], 1e-6)
+    grads[:, ::256] = 1.0
+    ours = train(InPlace(adamw(1.0, eps=1e-20, weight_decay=0, **INT8, **EAGER), {"w": 0 * grads}), 3, lambda _: {"w": grads})
+    before = clone(ours.params)
+    ours.step({"w": 0 * grads})
+    assert (ours.params["w"] - before["w"]).abs().max() < 5
+
+
+@pytest.mark.parametrize("fault", [math.nan, math.inf, 1e30])
+@pytest.mark.parametrize("options", [{}, CORRECTED])
+def test_one_fault_does_not_spread_to_its_block(fault, options):
+    def run(first, **more):
+        ours = InPlace(adamw(**options, **EAGER, **more), floats(0, ONE))
+        for step in range(4):
+            grads = steady(step, ONE)
+            grads.pytree["w"][0, 0] = first if step == 1 else 0.0
+            ours.step(grads)
+        return ours.params["w"]
+
+    same(run(fault, **INT8).isfinite(), run(fault).isfinite())
+    if not math.isfinite(fault):
+        same(run(fault, **INT8).flatten()[1:], run(0.0, **INT8).flatten()[1:])
+
+
+def test_rounding_does_not_swamp_the_corrected_moment():
+    """The signal is a twentieth of the noise's variance. Rounding `v` would err by twice that."""
+    shapes, signal = {"w": (16, 256)}, 0.05
+
+    def grads(step):
+        return oc.NoisedPytree({"w": signal**0.5 + floats(step + 1, shapes)["w"]}, 1.0, 1.0)
+
+    exact, ours, plain = (
+        train(InPlace(adamw(**EAGER, **more), floats(0, shapes)), 400, grads)
+        for more in (CORRECTED, CORRECTED | INT8, INT8)
+    )
+    v, phi = value(exact, "nu"), held(exact)["nu_phi"]
+    assert (value(ours, "nu") - v).std() < signal * phi / 4
+    assert (value(plain, "nu") - v).std() > signal * phi
+    assert (value(ours, "nu") - phi).mean() == pytest.approx(signal * phi, rel=0.1)
+    found, wanted = ours.optimizer.diagnostics(), exact.optimizer.diagnostics()
+    for key in ("noise_share", "floored_share"):
+        assert found[key] == pytest.approx(wanted[key], rel=0.05)
+
+
+@on_fronts
+def test_a_paired_stream_keeps_its_negative_moments(front):
+    ours, theirs = (
+        train(front(adamw(**EAGER, **more), tensors(0, ONE)), 2, lambda s: paired(s, ONE))
+        for more in (INT8, {})
+    )
+    wanted = value(theirs, "nu")
+    assert wanted.min() < 0 and (value(ours, "nu") - wanted).norm() < 0.02 * wanted.norm()
+    with pytest.raises(oc.ConfigurationError, match="cannot take a paired stream"):
+        front(adamw(**CORRECTED, **INT8), tensors(0, ONE)).step(paired(0, ONE))
+
+
+def test_a_skipped_step_leaves_codes_and_scales_as_they_were():
+    ours = train(InPlace(adamw(skip_nonfinite=True, **CORRECTED, **INT8, **EAGER), floats(0)), 3, steady)
+    before, faulty = clone((ours.params, held(ours, "rows"))), steady(3)
+    faulty.pytree["small"][0, 0] = math.nan
+    ours.step(faulty)
+    before[1]["opake_skipped"] += 1
+    same((ours.params, held(ours, "rows")), before)
+
+
+@pytest.mark.filterwarnings("ignore:key= makes")
+@on_fronts
+@pytest.mark.parametrize("noise", NOISES)
+def test_under_a_plan_the_noise_is_not_rounded(front, noise):
+    ours, theirs = (
+        train(
+            private(front, noise, adamw, ONE, torch.float32, **more),
+            5,
+            lambda step: clipped(step, ONE, torch.float32),
+        )
+        for more in (INT8, {})
+    )
+    assert 0 < error(ours, theirs, floats(0, ONE)) < 0.02
+    for name in ours.plan.noise.form.ring:
+        same(held(ours)[name], held(theirs)[name])
+
+
+@pytest.mark.filterwarnings("ignore:key= makes")
+@on_fronts
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+def test_naming_past_noise_is_refused(front, dtype):
+    with pytest.raises(oc.ConfigurationError, match="cannot name 'past_noise_1'"):
+        private(front, "banded", adamw, state_dtype={"past_noise_1": dtype})
+
+
+def test_the_correction_can_be_turned_on_and_off():
+    runs = [InPlace(adamw(**EAGER, **more), floats(0)) for more in (INT8, {})]
+    for step in range(9):
+        for run in runs:
+            run.optimizer.param_groups[0]["noise_bias_correction"] = step // 3 == 1
+            run.step(steady(step))
+        assert ("nu:excess" in held(runs[0], "rows")) == (step // 3 == 1)
+    assert error(*runs, floats(0)) < 0.02
+
+
+def test_floats_that_are_put_into_the_state_are_honoured():
+    param = torch.zeros(ONE["w"])
+    optimizer = oc.optim.SGD([param], lr=1.0, momentum=0.5, **INT8, **EAGER)
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    optimizer.state[param]["momentum_buffer"] = torch.full_like(param, 4.0)
+    optimizer.step()
+    assert (param == -2).all() and "momentum_buffer" not in optimizer.state[param]
+    optimizer.state[param]["momentum_buffer"] = torch.zeros(3)
+    with pytest.raises(oc.ConfigurationError, match="'momentum_buffer' of '0' must be a tensor"):
+        optimizer.step()
+
+
+def test_update_takes_the_state_of_the_same_rule_in_another_dtype():
+    theirs = train(Functional(adamw(**EAGER), floats(0)), 6, steady)
+    ours = train(Functional(adamw(**EAGER), floats(0)), 2, steady)
+    for more, steps in ((INT8, (2, 3)), ({}, (4, 5))):
+        ours.opt = adamw(**EAGER, **more)
+        assert ("mu" in held(train(ours, steps, steady), "rows")) == (not more)
+    assert ours.state.slots.keys() == {"mu", "nu"} and error(ours, theirs, floats(0)) < 0.02
+
+
+def test_a_differentiated_step_is_refused():
+    grads = {"w": torch.ones(ONE["w"], requires_grad=True)}
+    with pytest.raises(oc.ConfigurationError, match="8-bit state cannot be differentiated"):
+        Functional(adamw(**INT8), floats(0, ONE)).step(grads)
+
+
+def test_workers_in_one_process():
+    ours, theirs = (
+        train(
+            InPlace(MAKERS["clip21"](workers=3, **EAGER, **more), floats(0)),
+            4,
+            lambda step: floats(step, lead=(3,)),
+        )
+        for more in (INT8, {})
+    )
+    assert held(ours, "rows")["v:scales"].shape == (3, 40, 2)
+    assert error(ours, theirs, floats(0)) < 0.02
+
+
+def in_other_orders(tree):
+    tree["conv"] = tree["conv"].contiguous(memory_format=torch.channels_last)
+    return tree | {"turned": tree["turned"].T.contiguous().T}
+
+
+ORDERS = {"rows": (300, 256), "conv": (16, 32, 3, 3), "turned": (64, 512), "prime": (4099,)}
+
+
+@pytest.mark.parametrize(
+    ("opt", "front"),
+    [
+        (lambda **more: adamw(**CORRECTED, **more), InPlace),
+        (lambda **more: adamw(**CORRECTED, **more), Functional),
+        (lambda **more: adafactor(beta1=0.9, **more), InPlace),
+    ],
+)
+def test_kernels_match_eager_in_any_memory_order(opt, front):
+    shapes = ORDERS if opt().recipe.name == "adamw" else {"rows": (300, 256), "vector": (4100,)}
+    place = in_other_orders if shapes is ORDERS else dict
+    ours, eager = (
+        train(front(opt(**INT8, **more), place(floats(0, shapes))), 3, lambda s: steady(s, shapes))
+        for more in ({}, EAGER)
+    )
+    assert error(ours, eager, floats(0, shapes)) < 1e-3
+    plain = train(front(opt(**INT8, **EAGER), floats(0, shapes)), 1, lambda s: steady(s, shapes))
+    turned = train(front(opt(**INT8), place(floats(0, shapes))), 1, lambda s: steady(s, shapes))
+    for leaf in shapes:
+        scales = [name for name in held(plain, leaf) if name.endswith(":scales")]
+        close(*([held(run, leaf)[name] for name in scales] for run in (turned, plain)), 2**-7)
+
+
+def test_the_state_takes_two_bytes_a_parameter_and_a_step_no_copy_of_it():
+    opt, shapes = adamw(**CORRECTED, **INT8), {"w": (768, 3072)}
+    params = {"w": torch.empty(shapes["w"], device="meta")}
+    assert oc.explain(opt, params).cost.state_bytes <= 2.02 * 768 * 3072
+    assert scratch_bytes(opt, shapes, "cpu") < 768 * 3072 / 10
+    assert scratch_bytes(opt, shapes, "cuda") < 768 * 3072 / 10
