@@ -62,6 +62,17 @@ def test_a_model_over_cpu_and_gpu_has_one_rms():
     close(ours.params, expected(3))
 
 
+def test_8_bit_state():
+    def run(place, **more):
+        opt = adamw(0.1, state_dtype=torch.int8, relative_floor=0.1, **OPTIONS, **more)
+        ours = InPlace(opt, place(tensors(0, SHAPES)))
+        for step in range(3):
+            ours.step(place(tensors(step + 1, SHAPES)), noise_stddev=0.5)
+        return ours.params
+
+    close(run(on_gpu), run(dict, **EAGER), 1e-3)
+
+
 def test_a_parameter_that_is_not_aligned():
     whole = torch.zeros(2**18 + 1, device=GPU)
     oc.compile(sgd(1.0), [whole[1:]]).step(grads=[torch.ones_like(whole)[1:]])

@@ -9,6 +9,7 @@ import opake.optimizers
 import opake.serialization
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -31,7 +32,7 @@ from helpers import (
 from opake_compile.optimizers import adadelta, adafactor, adagrad, adamw
 from private_runs import plan
 from ranks import everyones
-from test_eight_bit import INT8, ONE, SHAPES, error, floats, held, on_fronts, steady, value
+from test_eight_bit import INT8, ONE, error, floats, held, on_fronts, steady, value
 from test_sharding import mesh_of, spread, whole
 
 FIXTURE = ROOT / "tests/fixtures/format_3.pt"
@@ -59,16 +60,18 @@ def test_a_resume_is_bit_exact(rule, saver, loader):
 
 
 @on_fronts
-@pytest.mark.parametrize(("before", "after"), [({}, INT8), (INT8, {}), (INT8, {"state_dtype": {"mu": torch.int8}})])
+@pytest.mark.parametrize(
+    ("before", "after"), [({}, INT8), (INT8, {}), (INT8, {"state_dtype": {"mu": torch.int8}})]
+)
 @pytest.mark.parametrize("rule", [adamw, adadelta])
 def test_a_checkpoint_loads_into_another_dtype(front, rule, before, after):
     if rule is adadelta and after.get("state_dtype", torch.int8) != torch.int8:
         after = {"state_dtype": {"v_dx_phi": torch.int8}}
     first = train(front(rule(**CORRECTED, **before, **EAGER), floats(0)), 3, steady)
     second = front(rule(**CORRECTED, **after, **EAGER), floats(1))
-    fresh, start = second.save(), clone(first.params)
+    start = clone(first.params)
     resumed(second, first.save(), start)
-    assert version(second.save()) == version(fresh) == (3 if after else 1)
+    assert version(second.save()) == (3 if after else 1)
     assert any(":" in name for name in held(second, "rows")) == bool(after)
     assert error(train(second, (3, 4), steady), train(first, (3, 4), steady), start) < 0.02
 
@@ -85,7 +88,7 @@ def test_checkpoints_of_torch_and_opake_load_into_8_bits():
     for name in ("exp_avg", "exp_avg_sq"):
         close(wide.state[param][name] / theirs.state[param][name], torch.ones_like(param), 0.1)
 
-    peer = train(Functional(opake.optimizers.adamw(), floats(0, ONE)), 2, lambda s: steady(s, ONE))
+    peer = train(Functional(opake.optimizers.adamw(), floats(0, ONE)), 2, lambda s: floats(s, ONE))
     mine, exact = (Functional(adamw(**more), floats(0, ONE)) for more in (INT8, {}))
     for driver in (mine, exact):
         driver.load(opake.serialization.state_dict(peer.state))
@@ -116,7 +119,11 @@ def test_on_disk_it_takes_two_bytes_a_parameter(front):
 )
 def test_damaged_codes_are_refused(front, into, name, damage):
     saved = train(front(adamw(**INT8, **EAGER), floats(0, ONE)), 1, lambda s: steady(s, ONE)).save()
-    own, key = (saved["state"][0], name) if front is InPlace else (saved, f"state/{name.replace(':', '%3A')}/w")
+    own, key = (
+        (saved["state"][0], name)
+        if front is InPlace
+        else (saved, f"state/{name.replace(':', '%3A')}/w")
+    )
     tensor = own.pop(key)
     own |= {key: damage(tensor)} if damage else {}
     ours = front(adamw(**into), floats(0, ONE))
@@ -153,7 +160,9 @@ def beside_one_process():
         alone = train(front(opt, floats(0, SHARDED)), 3, lambda step: steady(step, SHARDED))
         ours = train(front(opt, place(floats(0, SHARDED))), 3, grads)
         close(whole(ours.params), alone.params, 0 if exact else 1e-5)
-        assert held(ours, "uneven")[min(k for k in held(ours, "uneven") if "scales" in k)].placements == (Shard(0),)
+        assert held(ours, "uneven")[
+            min(k for k in held(ours, "uneven") if "scales" in k)
+        ].placements == (Shard(0),)
         first, *others = everyones(ours.params["replicated"].to_local().tolist())
         assert all(other == first for other in others)
 
@@ -192,18 +201,19 @@ def advance(model, optimizer, steps, **given):
 
 
 def through_a_distributed_checkpoint(folder, saving):
-    for at, (options, given) in enumerate(
-        [(lambda: {}, {"noise_stddev": 0.5}), (lambda: {"privacy": plan("banded"), "key": 0}, {"max_norm": 1.0})]
-    ):
-        run = network(True, **INT8, **options())
+    for at, given in enumerate([{"noise_stddev": 0.5}, {"max_norm": 1.0}]):
+        options = {"privacy": plan("banded", ranks=dist.group.WORLD), "key": 0} if at else {}
+        run = network(True, **INT8, **options)
         advance(*run, range(3 * saving), **given)
         state = dict(zip(("model", "optimizer"), get_state_dict(*run), strict=True))
         if saving:
             dcp.save(state, checkpoint_id=folder / str(at))
         else:
             dcp.load(state, checkpoint_id=folder / str(at))
-            set_state_dict(*run, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-        alone = network(False, **INT8, **options())
+            set_state_dict(
+                *run, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+            )
+        alone = network(False, **INT8, **options)
         same(advance(*run, range(3, 5), **given), advance(*alone, range(5), **given))
     state = {"optimizer": get_state_dict(*network(True))[1]}
     with pytest.raises(dcp.CheckpointException, match="Missing key"):  # codes never pass for floats

@@ -120,15 +120,45 @@ def test_snapshot_of_rms_clip():
 
 
 def test_snapshot_of_grad_norm_clip():
-    assert_expected_inline(changes("grad_norm_clip", small(), grad_norm_clip=True), """""")
+    assert_expected_inline(
+        changes("grad_norm_clip", small(), grad_norm_clip=True),
+        """\
+- nu' = beta*nu + (1 - beta)*square(g)
+- u = direction(g / sqrt(v))
++ e1 = global_sum(g*g)
++ grad_norm = sqrt(e1)
++ grad_factor = min(grad_norm_clip / (grad_norm + 1e-06), 1)
++ e2 = g*noise_free(grad_factor)
++ nu' = beta*nu + (1 - beta)*square(e2)
++ u = direction(e2 / sqrt(v))""",
+    )
 
 
 def test_snapshot_of_eight_bit():
-    assert_expected_inline(changes("eight_bit", small(**CORRECTED), state_dtype=torch.int8), """""")
+    assert_expected_inline(
+        changes("eight_bit", small(**CORRECTED), state_dtype=torch.int8),
+        """\
+- nu <- nu'
++ nu = max(decode(nu:excess, nu:scales, 4) + nu_phi, 0.000976562*nu_phi)
++ e1 = nu' - nu_phi'
++ nu:scales' = block_scales(e1, nu:scales, 4)
++ nu:excess <- encode(e1, nu:scales', 4)
++ nu:scales <- nu:scales'""",
+    )
 
 
 def test_snapshot_of_skip_nonfinite():
-    assert_expected_inline(changes("skip_nonfinite", small(), skip_nonfinite=True), """""")
+    assert_expected_inline(
+        changes("skip_nonfinite", small(), skip_nonfinite=True),
+        """\
+- nu <- nu'
+- update <- -lr*u
++ e1 = global_sum(to(invert(isfinite(g)), float32))
++ finite = e1 == 0
++ nu <- where(finite, nu', nu)
++ opake_skipped <- opake_skipped + (1 - to(finite, float32))
++ update <- where(finite, -lr*u, 0)""",
+    )
 
 
 def test_snapshot_of_drop_hints():

@@ -35,7 +35,9 @@ def test_maximize_in_a_group_is_descent_on_the_negated_gradient(name):
     ascent, descent = (InPlace(made(name), tensors(0, MATRICES)) for _ in range(2))
     for run in (ascent, descent):
         (group,) = run.optimizer.param_groups
-        group.update({"weight_decay": 0.1} if "weight_decay" in group else {}, maximize=run is ascent)
+        group.update(
+            {"weight_decay": 0.1} if "weight_decay" in group else {}, maximize=run is ascent
+        )
     train(ascent, 3, lambda step: tensors(step + 1, MATRICES))
     train(descent, 3, lambda step: tensors(step + 1, MATRICES, scale=-1.0))
     same(ascent.params, descent.params)

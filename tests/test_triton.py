@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, FRONTS, Functional, InPlace, close, scratch_bytes, tensors
-from opake_compile.backends import lowering, table
+from opake_compile.backends import lowering, table, trial
 from opake_compile.cli.models import gpt2, lora, resnet50
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m
+from private_runs import plan
 from table import EVERYTHING_ON
 from test_noise import check_the_longer_radius
 
@@ -97,12 +98,58 @@ def test_the_source_matches_eager_and_builds_for_sm_90(interpreter, name, front,
             assert not binary.metadata.enable_fp_fusion
 
 
+def in_8_bits():
+    """The interpreter takes a maximum one element at a time, so this is one step of a small leaf."""
+    shapes, codes = {"rows": (16, 256), "odd": (3, 60)}, dict.fromkeys(["mu", "nu"], torch.int8)
+    options = {
+        "privacy": plan(),
+        "key": 0,
+        "relative_floor": 0.1,
+        "state_dtype": codes,
+        **CORRECTED,
+    }
+    ours, eager = (
+        InPlace(adamw(0.01, **options, **more), tensors(0, shapes, torch.float32))
+        for more in ({}, EAGER)
+    )
+    eager.step(tensors(1, shapes, torch.float32), max_norm=0.3)
+    ours.load(eager.save())
+    for name, param in ours.params.items():
+        param.copy_(eager.params[name])
+    grads = tensors(2, shapes, torch.float32)
+    grads["rows"][0, 0] = torch.inf
+    eager.step(grads, max_norm=0.3)
+    with triton_on_cpu.interpret() as seen, warnings.catch_warnings(), without_trials():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        warnings.filterwarnings("error", "opake_compile")
+        ours.step(grads, max_norm=0.3)
+    torch.testing.assert_close(ours.params, eager.params, rtol=0, atol=1e-6, equal_nan=True)
+    for mine, theirs in zip(*(run.save()["state"].values() for run in (ours, eager)), strict=True):
+        for name in ("mu:signed", "nu:excess", "mu:scales", "nu:scales"):
+            assert (mine[name] != theirs[name]).float().mean() < 0.002  # ties may fall either way
+    return seen.sources
+
+
+def test_8_bit_state_matches_eager_and_builds_for_sm_90(interpreter):
+    sources = interpreter(in_8_bits)
+    assert sources and all(b.asm["cubin"] for s in sources for b in triton_on_cpu.build(s))
+
+
+def without_trials():
+    """A kernel's first use would launch it once more."""
+    return mock.patch.object(trial, "is_needed", return_value=False)
+
+
 def long_rows():
     opt, grads = (
         oc.rule(lambda g, p, state: g / g.norm())(),
         tensors(1, {"w": (2100,)}, torch.float32),
     )
-    with triton_on_cpu.interpret() as seen, mock.patch.object(lowering, "SHORT_ROW", 0):
+    with (
+        triton_on_cpu.interpret() as seen,
+        mock.patch.object(lowering, "SHORT_ROW", 0),
+        without_trials(),
+    ):
         updates = opt.update(grads, opt.init(grads))[0]
     close(updates["w"], grads["w"] / grads["w"].norm(), 1e-6)
     return seen.launches
@@ -113,7 +160,7 @@ def test_many_blocks_share_the_sum_over_a_long_leaf(interpreter):
 
 
 def longer_radius():
-    with triton_on_cpu.interpret() as seen:
+    with triton_on_cpu.interpret() as seen, without_trials():
         check_the_longer_radius()
     return seen.launches
 
@@ -151,6 +198,11 @@ def test_launches_of_an_elementwise_rule(params, options, launches):
         target="cuda",
     ).cost
     assert (cost.launches, cost.uploads) == (launches, 1)
+
+
+def test_launches_with_8_bit_state():
+    report = oc.explain(adamw(state_dtype=torch.int8, **CORRECTED), meta(gpt2()), target="cuda")
+    assert report.cost.launches <= 8 and not report.notes
 
 
 def test_one_launch_for_each_dtype():

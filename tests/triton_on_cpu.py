@@ -39,7 +39,13 @@ def _span(*bounds):
 
 
 # CUDA's maths library does not exist in the interpreter.
-_LIBDEVICE = SimpleNamespace(sqrt=lambda x: tl.sqrt(x), isnan=lambda x: x != x)
+_LIBDEVICE = SimpleNamespace(
+    sqrt=lambda x: tl.sqrt(x),
+    floor=lambda x: tl.floor(x),
+    ceil=lambda x: tl.ceil(x),
+    isnan=lambda x: x != x,
+    copysign=lambda x, sign: tl.where(sign < 0, -tl.abs(x), tl.abs(x)),
+)
 
 
 @contextlib.contextmanager

@@ -43,7 +43,12 @@ def _whole_vectors() -> Iterator[None]:
         result.dtype, result.is_vec = index.dtype, True
         return result
 
+    def copysign(size: Any, sign: Any) -> str:
+        """Torch's own is a call into a library, which spills every register."""
+        return f"({size}.abs() | ({sign} & decltype({sign})(-0.0)))"
+
     with (
+        replaced(CppVecOverrides, "copysign", copysign),
         replaced(CppVecOverrides, "to_dtype_bitcast", to_dtype_bitcast),
         replaced(CppVecKernel, "arange", arange),
     ):

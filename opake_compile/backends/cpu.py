@@ -61,6 +61,7 @@ def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
         # Inductor's flag for a division by zero is one for all threads. Without it, they throw.
         body = re.sub(r".*inductor_cpu_\w*integer_div_error.*\n", "", body)
         body = body.replace("CascadeSumHelper<", "BlockSum<")
+        body = re.sub(r"at::vec::vec_reduce_all<int32_t, \d+>", "fold_integers", body)
         for at in _read_only(code, name):  # the compiler may then keep scalars in registers
             declared = parameters.split(",")
             declared[at] = declared[at].replace("* ", "* __restrict__ ")

@@ -21,6 +21,20 @@ template <typename T, uint64_t kBlock> inline T cascade_sum_final(BlockSum<T, kB
     return s->total + s->block;
 }
 
+// Torch's own fold of a vector of integers stalls on memory at each lane.
+template <typename Op, typename Vector> inline int32_t fold_integers(Op op, Vector all) {
+    using One = at::vec::Vectorized<int32_t>;
+    alignas(64) int32_t lanes[Vector::size()];
+    all.store(lanes);
+    One result = One::loadu(lanes), next;
+    for (int at = One::size(); at < Vector::size(); at += One::size())
+        result = op(result, next = One::loadu(lanes + at));
+    result.store(lanes);
+    for (int at = 1; at < One::size(); at++) result = op(result, next = One(lanes[at]));
+    result.store(lanes);
+    return lanes[0];
+}
+
 // Asks for the next cache line of some operands, so that memory works while noise is made.
 template <int kCount> struct Prefetch {
     const char* at[kCount + 1];

@@ -58,7 +58,10 @@ class TritonKernel:
 
 
 class _ForOneRow(ast.NodeTransformer):
-    """Takes the block's number from the driver, and makes noise where it would be loaded."""
+    """Takes the block's number from the driver, and makes noise where it would be loaded.
+
+    `run` makes that of a run of elements at once, for a block whose addresses are aligned.
+    """
 
     def __init__(self, noise: dict[str, bool], run: str | None) -> None:
         self.noise, self.run = noise, run
@@ -76,7 +79,7 @@ class _ForOneRow(ast.NodeTransformer):
         value = f"normals_at({stream}, {name}_count, {name}_first + ({ast.unparse(index)}), "
         value += f"{self.noise[name]})"
         if self.run and not self.noise[name]:
-            value = f"(normals_from({stream} + {self.run} if ALIGNED else {value})"
+            value = f"(({self.run.format(stream=stream, each=value)}) if ALIGNED else {value})"
         for keyword in node.keywords:
             if keyword.arg == "other" and mask:
                 value = f"tl.where({ast.unparse(mask[0])}, {value}, {ast.unparse(keyword.value)})"
@@ -127,8 +130,13 @@ def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
         tests += [name] * is_long
 
     run = None
-    if code.kernel.split == LENGTH and not (_has_blocks(code) and "R0_BLOCK" in kernel.blocks):
-        run = "r0_offset, R0_BLOCK)[None, :]" if "R0_BLOCK" in kernel.blocks else "xoffset, XBLOCK)"
+    if code.kernel.split == LENGTH:
+        run = "normals_from({stream} + xoffset, XBLOCK)"
+        if _has_blocks(code) and "R0_BLOCK" in kernel.blocks and kernel.static.get("xnumel") != "1":
+            tile = "normals_from({stream} + xoffset * R0_BLOCK, XBLOCK * R0_BLOCK)"
+            run = f"tl.reshape({tile}, [XBLOCK, R0_BLOCK]) if r0_numel == R0_BLOCK else {{each}}"
+        elif "R0_BLOCK" in kernel.blocks:
+            run = "normals_from({stream} + r0_offset, R0_BLOCK)[None, :]"
     body = [_ForOneRow(noise, run).visit(statement) for statement in kernel.function.body]
     lines = "\n".join(map(ast.unparse, body)).replace("\n", "\n    ")
     constants = [f"{name}: tl.constexpr" for name in (*kernel.blocks, "ALIGNED")]

@@ -322,7 +322,9 @@ def _function(
             value = value.mean(0) if output.averaged else value
             value = value.permute(output.order) if output.order else value
             if output.stochastic:
-                bits = random_bits(value, place, integers[-1], at)
+                is_code = output.dtype == torch.int8
+                store = sum(o.dtype == torch.int8 for o in outputs[:at]) if is_code else at
+                bits = random_bits(value, place, integers[-1], store, is_code)
                 rounded = round_stochastically(value.detach(), bits, output.dtype)
                 value = rounded + (value - value.detach()) if value.requires_grad else rounded
             else:  # a result must not be a view of an operand that is about to be overwritten

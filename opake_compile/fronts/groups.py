@@ -167,8 +167,9 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._check_shares(programs)
         groups = range(first, len(self.param_groups))
         self._engine.check(self._hypers(), [program for _, _, program in programs], groups)
-        if first == 0:
-            self._engine.check_state_names([program for _, _, program in programs])
+        if first == 0 and isinstance(self._opt.recipe.options.state_dtype, dict):
+            everyones = programs or self._programs(lambda param: True)
+            self._engine.check_state_names([program for _, _, program in everyones])
         for param in (param for group in self.param_groups[first:] for param in group["params"]):
             self.state[param].setdefault("step", 0)
 

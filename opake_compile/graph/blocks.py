@@ -2,7 +2,9 @@
 
 A code `c` in a block with the scale `s` stands for `sign(c)·(|c| / 126)ʳᵒᵒᵗ·|s|`. With the fourth
 root, a positive scale says that no value of the block is negative, and the codes then count from
-−126, for twice the levels. ±127 is an infinity, and −128 is NaN.
+−126, for twice the levels. −128 stands for what is not finite, and is read as NaN.
+
+The `eight_bit` suite of the benchmark is bound by the number of operations here.
 """
 
 from __future__ import annotations
@@ -21,7 +23,8 @@ SCALES = "scales"
 SMALL = 4096
 """A leaf with fewer elements keeps its state as floats."""
 
-_LEVELS = 126.0
+_LEVELS, _NOT_FINITE = 126.0, -128.0
+_LEAST_SCALE = 2.0**-94  # the fourth power of the levels over it must fit a float32
 _WIDEST, _NARROWEST, _SHORTEST_ROW = 256, 40, 32
 _LEAST_OF_PHI = 2.0**-10
 
@@ -69,11 +72,12 @@ def _power(x: Any, root: int) -> Any:
 
 def scales_of(x: Tensor, like: Tensor, root: int) -> Tensor:
     """Each block's largest finite size, rounded up to a bfloat16."""
-    x = _in_blocks(x, like)
-    x = torch.where(x.abs() < math.inf, x, 0.0)
-    largest = x.abs().amax(-1).clamp_max(torch.finfo(torch.bfloat16).max).float()
-    scales = ((largest.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32).to(x.dtype)
-    return scales if root == 2 else torch.where(x.amin(-1) < 0, -scales, scales)
+    bits = _in_blocks(x, like).float().view(torch.int32)
+    # The exponent of what is not finite wraps round to 0, below that of any finite size.
+    largest = (((bits & 0x7FFFFFFF) - 0x7F800000) & 0x7FFFFFFF).amax(-1) - 0x00800000
+    rounded = ((largest.clamp(0, 0x7F7F0000) + 0xFFFF) & -0x10000).view(torch.float32)
+    scales = rounded.clamp_min(_LEAST_SCALE).to(x.dtype)
+    return scales if root == 2 else torch.where(bits.amin(-1) < 0, -scales, scales)
 
 
 def encode(x: Tensor, scales: Tensor, root: int) -> Tensor:
@@ -82,28 +86,24 @@ def encode(x: Tensor, scales: Tensor, root: int) -> Tensor:
     With the fourth root only 0 becomes 0, since such a state is divided by.
     """
     value, (levels, offset) = _in_blocks(x, scales), _levels(scales, root)
-    size = value.abs()
-    inverse = 1 / scales[..., None].abs().clamp_min(torch.finfo(torch.float32).tiny)
-    wanted = size * inverse * _power(levels, root)
+    wanted = value.abs() * (_power(levels, root) / scales[..., None].abs())
     low = (wanted.sqrt() if root == 2 else wanted.sqrt().sqrt()).floor()
     below = _power(low, root)
     code = low + (wanted - below) / (_power(low + 1, root) - below)
-    code = torch.where(code < levels, code, levels)
-    if root == 4:
-        code = torch.where((code < 1) & (size > 0), 1.0, code)
-    code = code.copysign(value) if root == 2 else code.copysign(value) - offset
-    special = torch.where(value > 0, 127.0, torch.where(value < 0, -127.0, -128.0))
-    return torch.where(size < math.inf, code, special).reshape(x.shape)
+    if root == 2:
+        code = code.copysign(value)
+    else:
+        code = torch.where(wanted < 1, wanted.ceil(), code).copysign(value) - offset
+    return torch.where(code > _NOT_FINITE, code, _NOT_FINITE).reshape(x.shape)
 
 
 def decode(codes: Tensor, scales: Tensor, root: int) -> Tensor:
     """The values that codes stand for. Both arguments are floats."""
     code, (levels, offset) = _in_blocks(codes, scales), _levels(scales, root)
-    part = (code if root == 2 else code + offset) * (1 / levels)
-    value = part * part.abs() if root == 2 else part * part.abs() * (part * part)
-    special = (code + 128) * code * math.inf
-    value = torch.where(code.abs() > _LEVELS, special, value * scales[..., None].abs())
-    return value.reshape(codes.shape)
+    unit = scales[..., None].abs() / _power(levels, root)
+    level = code if root == 2 else code + offset
+    power = level * level.abs() if root == 2 else level * level.abs() * (level * level)
+    return torch.where(code > _NOT_FINITE, power * unit, math.nan).reshape(codes.shape)
 
 
 def pack(x: Tensor, shape: tuple[int, ...], root: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import Node
@@ -28,9 +28,10 @@ def classify(graphs: Sequence[RuleGraph]) -> None:
     for graph in graphs:
         for name, kind in _kinds(graph, degrees).items():
             kinds[name] = max(kind, kinds.get(name, kind))
+    factors = {name for graph in graphs for name in _factors(graph, degrees)}
     for graph in graphs:
         for name, slot in graph.slots.items():
-            slot.kind = kinds[name]
+            slot.kind, slot.is_factor = kinds[name], name in factors
             is_written = any(name in branch.writes for branch in graphs)
             # No later store would make up for the rounding of a copy that is never written.
             if slot.kind == Kind.PARAMETERS and not is_written:
@@ -107,20 +108,33 @@ def _copies_parameters(graph: RuleGraph, name: str) -> bool:
 def _kinds(graph: RuleGraph, degrees: dict[str, float]) -> dict[str, Kind]:
     moments = {m.detail("name"): m.detail("correct") for m in graph.find(marks.second_moment)}
     divisors, kinds = _divisors(graph), {}
-    for name, slot in graph.slots.items():
-        degree = degrees.get(name, 0.0)
-        # A moment that is kept rotated or reshaped has the leaf's size. So has a square's factor.
-        is_moment = not isinstance(slot.init, Node) and (name in moments or degree == 1)
-        has_the_size = math.prod(slot.spec.shape) == math.prod(graph.shape)
+    for name in graph.slots:
         if _copies_parameters(graph, name):
             kinds[name] = Kind.PARAMETERS
         elif moments.get(name):
             kinds[name] = Kind.CORRECTED
-        elif name in moments or degree > 1.5 or graph.writes.get(name) in divisors:
+        elif name in moments or degrees.get(name, 0.0) > 1.5 or graph.writes.get(name) in divisors:
             kinds[name] = Kind.SQUARE
         else:
             kinds[name] = Kind.SIGNED
-        slot.is_factor = not (
-            slot.spec.full or (slot.spec.axes is None and has_the_size and is_moment)
-        )
     return kinds
+
+
+def _factors(graph: RuleGraph, degrees: dict[str, float]) -> Iterator[str]:
+    """The states that are no value for each element.
+
+    Sizes cannot tell: a moment may be kept reshaped, and a square leaf's factor has its shape.
+    """
+    moments = {moment.detail("name") for moment in graph.find(marks.second_moment)}
+    has_equal_sides = len(set(graph.shape)) < len(graph.shape)
+    for name, slot in graph.slots.items():
+        sources = ancestors([graph.writes[name]] if name in graph.writes else [])
+        is_unsure = has_equal_sides and any(node.meta.get("opaque") for node in sources)
+        if is_unsure or slot.spec.axes is None:
+            is_moment = not isinstance(slot.init, Node) and (
+                name in moments or degrees.get(name) == 1
+            )
+            if not is_moment or math.prod(slot.spec.shape) != math.prod(graph.shape):
+                yield name
+        elif not slot.spec.full:
+            yield name

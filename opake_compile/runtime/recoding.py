@@ -44,6 +44,15 @@ def _whole(value: Any) -> Any:
     return value.full_tensor() if is_dtensor(value) else value
 
 
+def _fit(codes: Tensor, scales: Tensor) -> bool:
+    """Whether these are the scales of codes of this shape, with or without an axis of workers."""
+    return any(
+        scales.shape == (*codes.shape[:lead], *blocks.scales_shape(shape, in_rows))
+        for lead, shape in ((0, tuple(codes.shape)), (1, tuple(codes.shape[1:])))
+        for in_rows in {False, blocks.fits_rows(shape)}
+    )
+
+
 class Forms:
     """One leaf's state, in whichever forms it is held.
 
@@ -90,7 +99,7 @@ class Forms:
         found = next((code for code in codes if code in self._held), None)
         if floats in self._held or found is None:
             return _whole(self._held.get(floats))
-        if scales not in self._held or self._held[found].numel() % self._held[scales].numel():
+        if scales not in self._held or not _fit(self._held[found], self._held[scales]):
             raise self._refuse(found, "lacks scales that fit it")
         code, pair = _parts(found)[1], (_whole(self._held[n]).float() for n in (found, scales))
         value = blocks.decode(next(pair), next(pair), blocks.ROOTS[code])
