@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from bench import eight_bit
+from bench.contenders import PEERS
 from bench.harness import Job
 from bench.suites import RULES, SUITES
 from opake_compile.cli.models import MODELS
@@ -19,9 +21,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS)
-    parser.add_argument(
-        "--peers", nargs="*", choices=["opake", "compile", "heavyball"], default=["opake"]
-    )
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, *eight_bit.PEERS], default=["opake"])
     parser.add_argument("--rules", nargs="+", choices=RULES, default=[], help="for the rules suite")
     parser.add_argument("--seconds", type=float, default=6.0, help="least time for each table")
     parser.add_argument("--out", type=Path, help="append the figures here, as JSON lines")

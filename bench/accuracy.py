@@ -12,7 +12,7 @@ import json
 import statistics
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,9 @@ class Images(NamedTuple):
         return Images(self.pixels[index], self.labels[index])
 
 
-def _load(part: str, device: torch.device) -> Images:
+def load(part: str, device: torch.device) -> Images:
+    """The images of "train" or "t10k"."""
+
     def body(kind: str, header: int) -> Tensor:
         data = bytearray(gzip.decompress((FOLDER / f"{part}-{kind}-ubyte.gz").read_bytes()))
         return torch.frombuffer(data, dtype=torch.uint8)[header:].to(device)
@@ -65,9 +67,10 @@ def _clipped_mean(net: nn.Sequential, batch: Images) -> oc.ClippedPytree:
 
 
 @torch.no_grad()
-def _accuracy(
-    train: Images, test: Images, epsilon: float, noise: str, lr: float, seed: int
+def score(
+    train: Images, test: Images, epsilon: float, noise: str, lr: float, seed: int, **options: Any
 ) -> float:
+    """The test accuracy of one private run, in percent. `options` go to Adam."""
     records = len(train.labels)
     plan = oc.privacy.plan(
         records=records,
@@ -79,7 +82,7 @@ def _accuracy(
     )
     torch.manual_seed(seed)
     net = nn.Sequential(nn.Linear(784, 64), nn.Tanh(), nn.Linear(64, 10)).to(train.pixels.device)
-    optimizer = oc.compile(oc.optimizers.adam(lr, privacy=plan, key=seed), net)
+    optimizer = oc.compile(oc.optimizers.adam(lr, privacy=plan, key=seed, **options), net)
     for indices in optimizer.batches():
         optimizer.step(grads=_clipped_mean(net, train.part(indices)))
     return 100 * float((net(test.pixels).argmax(1) == test.labels).float().mean())
@@ -91,15 +94,15 @@ def run(job: Job) -> None:
         print("  skipped: install Debian's dataset-fashion-mnist")
         return
     warnings.filterwarnings("ignore", "key= makes")
-    train, test = _load("train", job.device), _load("t10k", job.device)
+    train, test = load("train", job.device), load("t10k", job.device)
     tuning = train.part(slice(-HELD_OUT)), train.part(slice(-HELD_OUT, None))
     for epsilon, noise in itertools.product(EPSILONS, NOISES):
         held_out = {
-            lr: sum(_accuracy(*tuning, epsilon, noise, lr, seed) for seed in TUNING_SEEDS)
+            lr: sum(score(*tuning, epsilon, noise, lr, seed) for seed in TUNING_SEEDS)
             for lr in RATES
         }
         lr = max(RATES, key=held_out.__getitem__)
-        scores = [_accuracy(train, test, epsilon, noise, lr, seed) for seed in SEEDS]
+        scores = [score(train, test, epsilon, noise, lr, seed) for seed in SEEDS]
         text = f"{statistics.mean(scores):9.2f}% ± {statistics.stdev(scores):.2f} at lr {lr}"
         job.report(f"ε = {epsilon:g}, {noise}", text, epsilon=epsilon, noise=noise, scores=scores)
 

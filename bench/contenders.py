@@ -17,6 +17,7 @@ from bench.harness import SIGMA, Job, Params, state_bytes
 Step = Callable[[], Any]
 CORRECTED = {"noise_bias_correction": True}
 FUSED = "torch AdamW(fused=True)"
+PEERS = ("opake", "compile", "heavyball")
 
 
 def fused(params: Params) -> torch.optim.Optimizer:

@@ -10,10 +10,11 @@ import opake.optimizers
 import torch
 
 import opake_compile as oc
-from bench import accuracy, cold, leaves, private, published, sharded, whole_step
+from bench import accuracy, cold, eight_bit, leaves, private, published, sharded, whole_step
 from bench.contenders import (
     CORRECTED,
     FUSED,
+    PEERS,
     foreach_clip21,
     functional,
     fused,
@@ -60,8 +61,9 @@ def adamw(job: Job) -> None:
         )
     job.race(steps, moved)
     memory(job, "ours", opt, params)
-    if job.peers:  # in a race of their own, since they would leave the first one few rounds
-        job.race({"ours": steps["ours"], **{name: peer(name, params) for name in job.peers}})
+    # In a race of their own, since they would leave the first one few rounds.
+    if peers := [name for name in job.peers if name in PEERS]:
+        job.race({"ours": steps["ours"], **{name: peer(name, params) for name in peers}})
 
 
 def pure(job: Job) -> None:
@@ -131,6 +133,8 @@ SUITES: dict[str, tuple[Callable[[Job], None], tuple[str, ...]]] = {
     "rules": (rules, _ALL),
     "noise": (noise, ("gpt2",)),
     "rounding": (rounding, ("gpt2",)),
+    "eight_bit": (eight_bit.run, ("gpt2",)),
+    "eight_bit_quality": (eight_bit.run_quality, ("small models",)),
     "sharded": (sharded.run, ("gpt2",)),
     "compile": (cold.run, ("lora",)),
     "private": (private.run, ("gpt2", "lora")),

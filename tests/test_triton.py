@@ -99,7 +99,7 @@ def test_the_source_matches_eager_and_builds_for_sm_90(interpreter, name, front,
 
 
 def in_8_bits():
-    """The interpreter takes a maximum one element at a time, so this is one step of a small leaf."""
+    """The interpreter takes a maximum one element at a time, so this is one small step."""
     shapes, codes = {"rows": (16, 256), "odd": (3, 60)}, dict.fromkeys(["mu", "nu"], torch.int8)
     options = {
         "privacy": plan(),
