@@ -106,7 +106,10 @@ def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> Number | 
     if not hasattr(sigma, "for_path"):
         return 0.0 if sigma is None else _checked(sigma, "noise_stddev")
     with contextlib.suppress(LookupError):
-        values = list(map(sigma.for_path, paths))
+        if type(sigma).__name__ == "PerGroup":  # its `for_path` takes a microsecond a leaf
+            values = list(map(sigma.values.__getitem__, map(sigma.groups.__getitem__, paths)))
+        else:
+            values = list(map(sigma.for_path, paths))
         if set(map(type, values)) == {float} and min(values) >= 0 and sum(values) < math.inf:
             return values
     result: list[Number] = []

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 import opake_compile as oc
@@ -29,7 +30,7 @@ def muon(
 ) -> Tensor:
     """Muon, as `torch.optim.Muon`: Newton–Schulz steps make a matrix's momentum nearly orthogonal.
 
-    Their matrix products run in bfloat16, or with `bfloat16=False` in the precision of the rest.
+    They run in bfloat16, or with `bfloat16=False` in the precision of the rest.
     It takes only matrices, and ignores σ.
     """
     _check(ns_coefficients, ns_steps, adjust_lr_fn)
@@ -41,19 +42,16 @@ def muon(
     m = state.ema("trace", g, momentum)
     x = g.lerp(m, momentum) if nesterov else m
     x = x / x.norm().clamp_min(eps)
-    x = x.T if rows > columns else x  # so that the Gram matrix is the smaller of the two
-    for _ in range(int(ns_steps)):
-        gram = _product(x, x.T, bfloat16)
-        x = a * x + _product(b * gram + c * _product(gram, gram, bfloat16), x, bfloat16)
-    u = oc.direction(x.T if rows > columns else x)
+    narrow = torch.bfloat16 if bfloat16 else g.dtype
+    x = x.to(narrow).T if rows > columns else x.to(narrow)  # for the smaller Gram matrix
+    for _ in range(int(ns_steps)):  # each sum is rounded once, and not term by term
+        gram = x @ x.T
+        polynomial = (b * gram.to(g.dtype) + c * (gram @ gram).to(g.dtype)).to(narrow)
+        x = (a * x.to(g.dtype) + (polynomial @ x).to(g.dtype)).to(narrow)
+    u = oc.direction((x.T if rows > columns else x).to(g.dtype))
     if adjust_lr_fn == "match_rms_adamw":
         return -lr * (0.2 * math.sqrt(max(rows, columns)) * u + weight_decay * p)
     return -lr * (math.sqrt(max(1, rows / columns)) * u + weight_decay * p)
-
-
-def _product(x: Tensor, y: Tensor, bfloat16: bool) -> Tensor:
-    """Only products are narrowed: coefficients rounded to bfloat16 would err several times more."""
-    return (x.bfloat16() @ y.bfloat16()).to(x.dtype) if bfloat16 else x @ y
 
 
 def _check(coefficients: tuple[float, ...], steps: int, adjustment: str | None) -> None:
