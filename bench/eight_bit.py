@@ -59,14 +59,25 @@ def _stepped(grads: Any, steps: int, **options: Any) -> tuple[torch.Tensor, Any]
     return param, optimizer
 
 
+def _gradient(scales: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+    return scales * (torch.randn(256, 1024) + mean)
+
+
 def _displacement(job: Job) -> None:
-    scales, mean = torch.logspace(-3, 0, 256)[:, None], torch.randn(256, 1024)
-    for drift in (0.0, 0.3):
-        grads = functools.partial(lambda d: scales * (torch.randn(256, 1024) + d * mean), drift)
+    """How far each row ends from where it does in float32, over how far it has moved."""
+    torch.manual_seed(1)
+    by_row, mean = torch.logspace(-3, 0, 256)[:, None], torch.randn(256, 1024)
+    is_outlier = torch.arange(1024) % 256 == 0
+    for name, (scales, drift) in {
+        "unlike rows": (by_row, 0.0),
+        "unlike rows, drifting": (by_row, 0.3),
+        **{f"outliers of {size}×": (1 + (size - 1) * is_outlier, 0.0) for size in (10, 100, 1000)},
+    }.items():
+        grads = functools.partial(_gradient, scales, drift * mean)
         exact, ours = (_stepped(grads, 200, **options)[0] for options in KINDS.values())
         rows = 100 * (ours - exact).norm(dim=1) / exact.norm(dim=1)
         text = f"{rows.mean():9.1f}% off, the worst row {rows.max():.1f}%"
-        job.report(f"displacement, drift {drift}", text, mean=float(rows.mean()))
+        job.report(name, text, mean=float(rows.mean()))
 
 
 def _second_moment(job: Job) -> None:

@@ -34,8 +34,8 @@ def _is_chosen(graph: RuleGraph, name: str) -> bool:
     is_noise = any(name in ring for ring in graph.rings)
     if is_noise and name in named:
         raise ConfigurationError(
-            f"state_dtype cannot name {name!r}: past noise that is rounded is not the noise that "
-            "the plan accounts for. Leave it out."
+            f"state_dtype cannot name {name!r}: past noise is kept exactly as it was drawn, since "
+            "the plan accounts for no other. Leave it out."
         )
     is_float = slot.spec.dtype.is_floating_point and not slot.spec.host
     if name in named and not is_float:
@@ -44,7 +44,7 @@ def _is_chosen(graph: RuleGraph, name: str) -> bool:
     if name in named:
         return named[name] == torch.int8
     is_left = target.small or slot.is_factor or slot.kind == Kind.PARAMETERS or is_noise
-    return target.state_dtype == torch.int8 and is_float and not is_left
+    return target.state_dtype == torch.int8 and is_float and not (is_left or slot.fragile)
 
 
 def _code(graph: RuleGraph, name: str, phi: str | None) -> str:

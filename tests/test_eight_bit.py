@@ -142,6 +142,84 @@ def test_the_code_comes_from_the_graph():
     }
 
 
+@pytest.mark.parametrize(
+    "inverse",
+    [lambda old, new: 1 / old, lambda old, new: new**-1, lambda old, new: (old + 1e-9).rsqrt()],
+)
+def test_any_way_to_divide_by_a_state_keeps_it_from_rounding_to_zero(inverse):
+    @oc.rule
+    def rule(g, p, state):
+        old = state.read("u", 1e-3)
+        state.write("u", new := (0.999 * old).maximum(g.abs()))
+        return -g * inverse(old, new)
+
+    assert codes(rule(**INT8)) == {"u": "square"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "names", "why", "grad"),
+    [
+        (
+            optimizers.rmsprop,
+            {"centered": True, "momentum": 0.5},
+            ["mu", "nu"],
+            "difference of states",
+            lambda noise: floats(0, ONE)["w"] + noise / 30,
+        ),
+        (
+            optimizers.adadelta,
+            {},
+            ["v_g"],
+            "'v_dx' is divided by it",
+            lambda noise: noise * torch.tensor([1e3] + [0.1] * 511),
+        ),
+    ],
+)
+def test_a_state_whose_errors_are_magnified_is_left_unless_named(rule, options, names, why, grad):
+    start = {"w": torch.zeros(ONE["w"])}
+    exact, ours, named = (
+        train(
+            InPlace(rule(**options, **EAGER, state_dtype=dtype), start),
+            500,
+            lambda step: {"w": grad(floats(step + 1, ONE)["w"])},
+        )
+        for dtype in (None, torch.int8, dict.fromkeys(names, torch.int8))
+    )
+    assert 0 < error(ours, exact, start) < 0.06 and error(named, exact, start) > 0.2
+    notes = sorted(oc.explain(ours.optimizer).notes)
+    assert [note.split("'")[1] for note in notes] == names and why in notes[0]
+
+
+def test_a_state_that_only_feeds_a_moment_is_not_left():
+    @oc.rule
+    def belief(g, p, state):
+        m = state.ema("m", g, 0.9)
+        return -m / (state.ema("s", (g - m).square(), 0.99).sqrt() + 1e-8)
+
+    assert codes(belief(**INT8)) == {"m": "signed", "s": "square"}
+    assert codes(optimizers.rmsprop(momentum=0.9, **INT8)) == {"nu": "square", "trace": "signed"}
+
+
+def test_explain_says_when_every_leaf_is_too_small():
+    assert "fewer than 4,096" in str(oc.explain(adamw(**INT8, **EAGER), [torch.zeros(5, 7)]))
+    assert not oc.explain(adamw(**INT8, **EAGER), floats(0)).notes
+
+
+def test_a_functional_state_reads_as_floats():
+    ours, theirs = (
+        train(Functional(adamw(**CORRECTED, **EAGER, **more), floats(0)), 2, steady)
+        for more in (INT8, {})
+    )
+    for name in ("mu", "nu"):
+        for leaf, wanted in getattr(theirs.state, name).items():
+            assert (getattr(ours.state, name)[leaf] - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_naming_one_state_twice_is_refused():
+    with pytest.raises(oc.ConfigurationError, match="twice, as 'mu' and as 'exp_avg'"):
+        oc.optim.AdamW([torch.zeros(3)], state_dtype={"exp_avg": torch.int8, "mu": torch.bfloat16})
+
+
 def test_what_stays_in_float32():
     wide = torch.float32
     assert set(codes(adamw(**INT8), (63, 65)).values()) == {wide}

@@ -159,9 +159,8 @@ def run(rule: str, options: dict[str, Any]) -> bool:
         report("noise correction", None, "the rule has no second moment")
         return all(results)
     try:
-        corrected = inputs.optimizer(
-            rule, options | {"noise_bias_correction": True, "backend": "eager"}
-        )
+        exact = {"noise_bias_correction": True, "backend": "eager", "state_dtype": None}
+        corrected = inputs.optimizer(rule, options | exact)
         report("noise correction", *_variance(corrected, shapes))
     except oc.RuleError as error:  # had it been asked for, the first run would have raised this
         report("noise correction", None, f"the rule cannot take it. {' '.join(str(error).split())}")

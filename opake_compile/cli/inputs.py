@@ -68,6 +68,8 @@ def _value(node: ast.expr) -> Any:
             name: getattr(torch, name) for name in (*DTYPES, "int8")
         }
         return known.get(word, word)
+    if isinstance(node, ast.Constant) and node.value in (*DTYPES, "int8"):
+        return getattr(torch, str(node.value))
     if isinstance(node, ast.Dict) and all(node.keys):
         return dict(zip(map(_value, node.keys), map(_value, node.values), strict=True))  # type: ignore[arg-type]
     return ast.literal_eval(node)

@@ -13,12 +13,16 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.fronts.private import Run
 from opake_compile.fronts.trees import Tree
+from opake_compile.graph.blocks import SCALES
+from opake_compile.runtime.recoding import Forms
 from opake_compile.runtime.state import StateColumns
 
 
 @dataclass(frozen=True, eq=False)
 class State:
     """What `init` and `update` give. `state.mu` is the pytree of the rule's state "mu".
+
+    Of 8-bit state it is a decoded copy, and `slots` has the codes and scales.
 
     Attributes:
         rule: The name of the rule.
@@ -42,6 +46,13 @@ class State:
 
     def __getattr__(self, name: str) -> Any:
         slots = vars(self).get("slots", {})
+        if f"{name}:{SCALES}" in slots:
+            columns = columns_of(self).columns
+            leaves = zip(self._tree.names, zip(*columns.values(), strict=True), strict=True)
+            forms = (
+                Forms(leaf, dict(zip(columns, held, strict=True)), {}) for leaf, held in leaves
+            )
+            return self._tree.unflatten([own.value(name) for own in forms])
         if name not in slots:
             raise AttributeError(f"The state has no {name!r}; it has {sorted(slots)}.")
         return slots[name]

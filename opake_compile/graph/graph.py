@@ -43,6 +43,7 @@ class Slot:
         init: Its value before the first step.
         dtype: What it is kept in between steps.
         is_factor: It is a factor or a number, and not a value for each element of the leaf.
+        fragile: Why the rule would magnify an error in it, if it would.
         encodes: The state whose 8-bit codes or scales this is. `root` is that of its code.
         published: `eval()` puts it in the parameter's place.
         variance_of: The second moment whose noise variance this is.
@@ -59,6 +60,7 @@ class Slot:
     dtype: torch.dtype
     kind: Kind = Kind.SIGNED
     is_factor: bool = False
+    fragile: str | None = None
     encodes: str | None = None
     root: int = 0
     published: bool = False

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from opake_compile.graph import marks, ops
+from opake_compile.graph.divisors import Divisors
 from opake_compile.graph.graph import Kind, RuleGraph
 from opake_compile.graph.spec import spec_of
 from opake_compile.graph.walk import ancestors
@@ -29,9 +30,11 @@ def classify(graphs: Sequence[RuleGraph]) -> None:
         for name, kind in _kinds(graph, degrees).items():
             kinds[name] = max(kind, kinds.get(name, kind))
     factors = {name for graph in graphs for name in _factors(graph, degrees)}
+    fragile = {name: why for graph in graphs for name, why in Divisors(graph).fragile()}
     for graph in graphs:
         for name, slot in graph.slots.items():
             slot.kind, slot.is_factor = kinds[name], name in factors
+            slot.fragile = fragile.get(name)
             is_written = any(name in branch.writes for branch in graphs)
             # No later store would make up for the rounding of a copy that is never written.
             if slot.kind == Kind.PARAMETERS and not is_written:
@@ -64,22 +67,6 @@ def _degrees(graph: RuleGraph, known: dict[str, float]) -> dict[str, float]:
     return {name: found[node] for name, node in graph.writes.items()}
 
 
-def _divisors(graph: RuleGraph) -> set[Node]:
-    """The values that something is divided by, element for element."""
-    waiting = [
-        node.args[1] if name == "truediv" else node.args[0]
-        for node in graph.live()
-        if (name := ops.op_name(node)) in ("truediv", "rsqrt")
-    ]
-    found = set()
-    while waiting:
-        if isinstance(node := waiting.pop(), Node) and node not in found:
-            found.add(node)
-            if node.target in marks.HINTS or ops.is_elementwise(ops.op_name(node)):
-                waiting += _operands(node)
-    return found
-
-
 def _terms(value: Node) -> list[Node]:
     """What a value is a weighted sum of, and the sums and products on the way."""
 
@@ -107,13 +94,13 @@ def _copies_parameters(graph: RuleGraph, name: str) -> bool:
 
 def _kinds(graph: RuleGraph, degrees: dict[str, float]) -> dict[str, Kind]:
     moments = {m.detail("name"): m.detail("correct") for m in graph.find(marks.second_moment)}
-    divisors, kinds = _divisors(graph), {}
+    divisors, kinds = Divisors(graph).states, {}
     for name in graph.slots:
         if _copies_parameters(graph, name):
             kinds[name] = Kind.PARAMETERS
         elif moments.get(name):
             kinds[name] = Kind.CORRECTED
-        elif name in moments or degrees.get(name, 0.0) > 1.5 or graph.writes.get(name) in divisors:
+        elif name in moments or degrees.get(name, 0.0) > 1.5 or name in divisors:
             kinds[name] = Kind.SQUARE
         else:
             kinds[name] = Kind.SIGNED

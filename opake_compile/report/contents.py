@@ -94,7 +94,7 @@ class Contents:
         graphs: One for each class of leaves that the rule treats in its own way.
         shapes: Each leaf's, by name.
         backend: The one in use, which is not the one asked for if that cannot run.
-        notes: What makes the step slower than it could be.
+        notes: What makes the step slower, or its state larger, than it could be.
         privacy: The guarantee in words, if there is one.
     """
 

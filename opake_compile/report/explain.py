@@ -17,6 +17,7 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
+from opake_compile.graph.blocks import SMALL
 from opake_compile.report.contents import BucketInfo, Listing, plural, size
 from opake_compile.report.graphs import Graph, describe_graph
 from opake_compile.report.report import Report
@@ -115,10 +116,22 @@ def explain(
         notes=[
             *{note: None for chain in chains for note in chain.notes},
             *[_BRANCHES] * has_branches,
+            *dict.fromkeys(_left_as_floats(list(schedule.programs))),
         ],
         cost=survey.cost,
         privacy=plan.describe(size(plan.noise.form.kept * sum(widths))) if plan else None,
     )
+
+
+def _left_as_floats(programs: list[Program]) -> Iterator[str]:
+    """Where `state_dtype=torch.int8` saves less than one would expect."""
+    programs = [program for program in programs if program.target.state_dtype == torch.int8]
+    if programs and all(program.target.small for program in programs):
+        yield f"No state is in 8 bits, since every leaf has fewer than {SMALL:,} elements."
+    for program in programs:
+        for name, slot in program.slots.items():
+            if slot.fragile and not slot.is_factor and not program.target.small:
+                yield f"{name!r} is not in 8 bits: {slot.fragile}."
 
 
 def _merged(graphs: Iterable[Graph]) -> list[Graph]:
@@ -146,7 +159,7 @@ def _names(optimizer: CompiledOptimizer, module: Any) -> list[str]:
 
 
 def _arguments(hypers: Hyperparameters) -> dict[str, str]:
-    """Those of each rule's first group, and the guards that are on."""
+    """Those of each rule's first group, and the options that change its results."""
     firsts = {recipe.name: at for at, recipe in reversed(list(enumerate(hypers.recipes)))}
     result = {
         f"{name}." * (len(firsts) > 1) + key: _shown(value)
@@ -154,9 +167,8 @@ def _arguments(hypers: Hyperparameters) -> dict[str, str]:
         for key, value in hypers[at].values.items()
     }
     options = vars(hypers.recipes[0].options)
-    return result | {
-        k: repr(options[k]) for k in ("grad_norm_clip", "skip_nonfinite") if options[k]
-    }
+    shown = ("grad_norm_clip", "skip_nonfinite", "state_dtype")
+    return result | {key: repr(options[key]) for key in shown if options[key]}
 
 
 def _shown(value: Any) -> str:

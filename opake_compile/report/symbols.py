@@ -61,7 +61,8 @@ def _input(graph: RuleGraph, node: Node, name: str) -> Symbol | None:
         return None
     if role == "state" and (slot := graph.slots[key]).encodes:
         what = "the scale of each block" if slot.spec.blocks_of else "the 8-bit codes"
-        return Symbol(name, f"{what} of {slot.encodes}", True)
+        less = ", less its φ" if f"{slot.encodes}:excess" in graph.slots else ""
+        return Symbol(name, f"{what} of {slot.encodes}{less}", True)
     if role == "state" and (moment := graph.slots[key].variance_of):
         return Symbol(name, f"φ, the noise's variance in {moment}", True)
     if role == "state":  # It has another name if its own is taken, as `g` is.

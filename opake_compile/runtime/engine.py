@@ -131,7 +131,13 @@ class Engine:
     def check_state_names(self, programs: Sequence[Program]) -> None:
         """Refuse a `state_dtype` for a name that the state of these, a whole model's, lacks."""
         slots = {p.plain_name(name) for p in programs for name in p.slots}
-        for name, _ in programs[0].target.named_dtypes if programs else ():
+        names = [name for name, _ in programs[0].target.named_dtypes] if programs else []
+        for name in names:
+            if names.count(name) > 1:
+                raise ConfigurationError(
+                    f"state_dtype names one state twice, as {name!r} and as "
+                    f"{self.recipe.state_names[name]!r}."
+                )
             if self.recipe.state_names.get(name, name) not in {s.partition("@")[0] for s in slots}:
                 raise ConfigurationError(
                     f"state_dtype names {name!r}, which is not state of {self.recipe.name}. It has "

@@ -1,0 +1,74 @@
+"""The states that a rule divides by, and those of them whose rounding it would magnify."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch.fx import Node
+
+from opake_compile.graph import marks, ops
+from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.spec import spec_of
+from opake_compile.graph.walk import ancestors
+
+
+def _denominators(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        name, power = ops.op_name(node), node.args[-1] if node.args else None
+        if name == "truediv":
+            yield from (arg for arg in node.args[1:] if isinstance(arg, Node))
+        elif name == "rsqrt" or (name == "pow" and isinstance(power, (int, float)) and power < 0):
+            yield from node.all_input_nodes
+
+
+def _is_product(node: Node) -> bool:
+    """Whether it multiplies or divides two tensors, and does not only scale one."""
+    tensors = sum(bool(spec_of(arg).shape) for arg in node.all_input_nodes)
+    return ops.op_name(node) in ("mul", "truediv") and tensors == 2
+
+
+class Divisors:
+    """What one graph divides by, element for element.
+
+    Attributes:
+        states: The names of those states, whether it takes their old values or their new ones.
+    """
+
+    def __init__(self, graph: RuleGraph) -> None:
+        self._graph, live = graph, graph.live()
+        sources = {node: node.meta["source"] for node in live if node.op == "placeholder"}
+        self._old = {node: key for node, (role, key) in sources.items() if role == "state"}
+        self._names = {node: name for name, node in graph.writes.items()} | self._old
+        self._parts = self._parts_of(_denominators(live))
+        self.states = self._states_in(self._parts)
+
+    def _parts_of(self, values: Iterable[Node]) -> set[Node]:
+        """The elementwise steps that give these values, back to the states that they start from."""
+        waiting, found = list(values), set()
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found.add(node)
+                if node in self._names:
+                    continue
+                if node.target in marks.HINTS:
+                    waiting += node.all_input_nodes[:1]
+                elif ops.is_elementwise(ops.op_name(node)):
+                    waiting += node.all_input_nodes
+        return found
+
+    def _states_in(self, nodes: Iterable[Node]) -> set[str]:
+        return {self._names[n] for n in nodes if n in self._names and not spec_of(n).host}
+
+    def fragile(self) -> Iterator[tuple[str, str]]:
+        """Each state whose rounding would not average out, and why."""
+        for node in self._parts - self._names.keys():
+            if ops.op_name(node) == "sub" and len(node.all_input_nodes) == 2:
+                left, right = (self._states_in(self._parts_of([n])) for n in node.all_input_nodes)
+                for name in left | right if left and right and left != right else ():
+                    yield name, "the rule divides by a difference of states, which can cancel"
+        for old, fed in self._old.items():
+            written = [self._graph.writes[fed]] if fed in self._graph.writes else []
+            for product in filter(_is_product, ancestors(written)):
+                if old in (sources := ancestors([product])):
+                    for name in self._states_in(self._parts_of(_denominators(sources))) - {fed}:
+                        yield name, f"{fed!r} is divided by it at each step, so errors compound"
