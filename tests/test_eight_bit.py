@@ -431,14 +431,15 @@ def test_a_differentiated_step_is_refused():
         Functional(adamw(**INT8), floats(0, ONE)).step(grads)
 
 
-def test_workers_in_one_process():
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_workers_in_one_process(backend):
     ours, theirs = (
         train(
-            InPlace(MAKERS["clip21"](workers=3, **EAGER, **more), floats(0)),
+            InPlace(MAKERS["clip21"](workers=3, **more), floats(0)),
             4,
             lambda step: floats(step, lead=(3,)),
         )
-        for more in (INT8, {})
+        for more in (INT8 | {"backend": backend}, EAGER)
     )
     assert held(ours, "rows")["v:scales"].shape == (3, 40, 2)
     assert error(ours, theirs, floats(0)) < 0.02

@@ -70,12 +70,28 @@ def _power(x: Any, root: int) -> Any:
     return square if root == 2 else square * square
 
 
+class _Bits(torch.autograd.Function):
+    """`x.view(dtype)`, which torch 2.11 cannot `vmap` over workers."""
+
+    @staticmethod
+    def forward(x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.view(dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+        return _Bits.apply(x, dtype), dims[0]
+
+
 def scales_of(x: Tensor, like: Tensor, root: int) -> Tensor:
     """Each block's largest finite size, rounded up to a bfloat16."""
-    bits = _in_blocks(x, like).float().view(torch.int32)
+    bits = _Bits.apply(_in_blocks(x, like).float(), torch.int32)
     # The exponent of what is not finite wraps round to 0, below that of any finite size.
     largest = (((bits & 0x7FFFFFFF) - 0x7F800000) & 0x7FFFFFFF).amax(-1) - 0x00800000
-    rounded = ((largest.clamp(0, 0x7F7F0000) + 0xFFFF) & -0x10000).view(torch.float32)
+    rounded = _Bits.apply((largest.clamp(0, 0x7F7F0000) + 0xFFFF) & -0x10000, torch.float32)
     scales = rounded.clamp_min(_LEAST_SCALE).to(x.dtype)
     return scales if root == 2 else torch.where(bits.amin(-1) < 0, -scales, scales)
 
