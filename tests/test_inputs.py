@@ -43,7 +43,7 @@ CLIP21 = {"lr": 0.1, "beta1": 0.5, "beta2": 0.5, "tau": 1.0}
         ("adam", {"variance_floor": 1e-8}, "variance_floor needs noise_bias_correction=True"),
         ("adam", {"relative_floor": -1.0, **CORRECTED}, "relative_floor must be above 0"),
         ("adam", {"backend": "jit"}, "backend must be 'inductor', 'torch.compile' or 'eager'"),
-        ("adam", {"state_dtype": torch.float16}, "state_dtype must be float64, float32 or bf"),
+        ("adam", {"state_dtype": torch.float16}, "state_dtype must be torch.s float64, float32"),
         ("adam", {"lr": mlp().parameters()}, "lr must be a number; got <generator.*oc.compile"),
         ("adamw", {"decoupled_weight_decay": "False"}, "must be True or False; got 'False'"),
         ("adamw", {"noise_bias_correction": "False"}, "must be a bool; got 'False'"),

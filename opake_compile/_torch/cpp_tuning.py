@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch._inductor import config
 from torch._inductor.codegen.cpp import CppKernel, CppVecKernel, CppVecOverrides, TilingSelect
+from torch._inductor.dependencies import StarDep, WeakDep
+from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 
 from opake_compile._torch.session import replaced
@@ -18,8 +20,24 @@ from opake_compile._torch.session import replaced
 @contextlib.contextmanager
 def tuned_for_cpu() -> Iterator[None]:
     """All of the changes, for this thread."""
-    with _whole_vectors(), _sums_of_any_length(), _short_loops_stay_scalar():
+    with _whole_vectors(), _sums_of_any_length(), _short_loops_stay_scalar(), _stores_wait():
         yield
+
+
+def _stores_wait() -> contextlib.AbstractContextManager[None]:
+    """Keep a store behind all that reads the old value.
+
+    Torch 2.11 forgets that order when it reshapes the store's loops to fuse them.
+    """
+    usual = SchedulerNode.recompute_size_and_body
+
+    def reshape_loops(node: Any, *args: Any, **kwargs: Any) -> None:
+        orders = [dep for dep in node.read_writes.reads if isinstance(dep, (WeakDep, StarDep))]
+        usual(node, *args, **kwargs)
+        for dep in orders:
+            node.add_fake_dep(dep)
+
+    return replaced(SchedulerNode, "recompute_size_and_body", reshape_loops)
 
 
 @contextlib.contextmanager
