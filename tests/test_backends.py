@@ -53,6 +53,22 @@ def test_torch_compile_matches_eager(front, make, shapes):
     close(ours.params, eager.params)
 
 
+@pytest.mark.filterwarnings("error:opake_compile")
+def test_stores_outside_torch_compile_keep_the_old_values(monkeypatch):
+    @oc.rule
+    def delayed(g, p, state):
+        newer, older = state.read("newer"), state.read("older")
+        state.write("newer", g)
+        state.write("older", newer)
+        return older
+
+    monkeypatch.setattr("opake_compile.backends.per_leaf._COMPILES_STORES", False)
+    ones = {"w": torch.ones(5)}
+    ours = InPlace(delayed(backend="torch.compile"), ones)
+    train(ours, 4, lambda step: {"w": torch.full((5,), 10.0 ** (step + 1))})
+    close(ours.params, {"w": torch.full((5,), 111.0)})
+
+
 def test_torch_compile_takes_over_from_a_torch_that_has_changed(fresh):
     with mock.patch.object(cache, "fetch", side_effect=ImportError("cannot import name 'moved'")):
         ours, (warning,) = run()

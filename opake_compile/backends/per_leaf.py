@@ -63,6 +63,8 @@ def eager(kernel: Kernel) -> Body:
 
 
 _COMPILED: dict[Any, Callable[..., Any]] = {}
+# An older Inductor can move a store ahead of a read of the old value, so it is given no stores.
+_COMPILES_STORES = torch.__version__ >= "2.13"
 
 
 def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None]) -> Body:
@@ -72,10 +74,14 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
     is_number = [not operand.dims for operand in kernel.operands]
 
     # Dynamo takes a 0-d float64 tensor for a Python float, and drops what is stored into it.
-    def stage(*vectors: Tensor) -> None:
-        operands = [t[0] if number else t for t, number in zip(vectors, is_number, strict=True)]
-        for value, at in zip(kernel.compute(*operands), kernel.destinations, strict=True):
+    def store(values: Sequence[Tensor], vectors: Sequence[Tensor]) -> None:
+        for value, at in zip(values, kernel.destinations, strict=True):
             vectors[at].copy_(value)
+
+    def stage(*vectors: Tensor) -> Any:
+        operands = [t[0] if number else t for t, number in zip(vectors, is_number, strict=True)]
+        values = kernel.compute(*operands)
+        return store(values, vectors) if _COMPILES_STORES else values
 
     def body(operands: list[Tensor], sizes: Sizes) -> None:
         if failed or 0 in sizes.values():
@@ -89,7 +95,9 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
                 code = stage.__code__.replace(co_name=f"stage{len(_COMPILED)}")
                 copy = types.FunctionType(code, globals(), closure=stage.__closure__)
                 _COMPILED[key] = torch.compile(copy, dynamic=True, fullgraph=True)
-            _COMPILED[key](*[torch.atleast_1d(operand).detach() for operand in operands])
+            vectors = [torch.atleast_1d(operand).detach() for operand in operands]
+            if values := _COMPILED[key](*vectors):
+                store(values, vectors)
         except Exception as error:
             if type(error) is RuntimeError and key in _COMPILED:  # it ran, and may have written
                 raise
