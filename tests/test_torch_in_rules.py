@@ -42,6 +42,8 @@ COMPILED = {
 
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_compiled_operation(name):
+    if name == "mutates inside" and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 cannot trace quantile, so a slower back end runs it with a warning")
     close(*step_once(*COMPILED[name], "inductor"))
 
 

@@ -83,23 +83,13 @@ def source(code: Code) -> str:
         f"char* operand{at} = (char*)addresses[row[{slot}]] + row[{offset}];"
         for at, (slot, offset) in enumerate(layout.operands)
     ]
-    if layout.noise:
-        drawn = next(iter(layout.noise))
-        alike = {
-            f"operand{at}": 16 * operand.dtype.itemsize
-            for at, operand in enumerate(kernel.operands)
-            if kernel.split and not operand.drawn and operand.dims == kernel.operands[drawn].dims
-        }
-        starts, steps = (", ".join(map(str, part)) for part in (alike, alike.values()))
-        count = f"row[{layout.noise[drawn][4]}] / 16 - 1"
-        lines.append(f"Prefetch<{len(alike)}> prefetch{{{{{starts}}}, {{{steps}}}, {count}}};")
     for at, (scratch, leaf, worker, start, length) in layout.noise.items():
         operand = kernel.operands[at]
         real = "float" if operand.dtype == torch.float32 else "double"
         stream = f"{{(uint32_t*)operand{at}, uint64_t(row[{leaf}]), uint32_t(row[{worker}])}}"
         lines += [
             f"noise::draw(({real}*)(scratch + row[{scratch}]), {stream},",
-            f"            row[{start}], row[{length}], {operand.workers}, prefetch);",
+            f"            row[{start}], row[{length}], {operand.workers});",
             f"operand{at} = scratch + row[{scratch}];",
         ]
     for call, places in zip(code.calls or (), layout.args, strict=True):

@@ -35,17 +35,6 @@ template <typename Op, typename Vector> inline int32_t fold_integers(Op op, Vect
     return lanes[0];
 }
 
-// Asks for the next cache line of some operands, so that memory works while noise is made.
-template <int kCount> struct Prefetch {
-    const char* at[kCount + 1];
-    int steps[kCount + 1];
-    int64_t left;
-    C10_ALWAYS_INLINE void operator()() {
-        if (left-- > 0)
-            for (int i = 0; i < kCount; i++) __builtin_prefetch(at[i] += steps[i], 0, 2);
-    }
-};
-
 template <typename Work> inline const char* reporting_errors(Work work) {
     static thread_local std::string message;
     try {

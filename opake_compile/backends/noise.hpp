@@ -30,9 +30,8 @@ C10_ALWAYS_INLINE void mix(Words& a, Words& b, Words& c, Words& d) {
     a += b, d = rotated<8>(d ^ a), c += d, b = rotated<7>(b ^ c);
 }
 
-// Consecutive blocks, one in each lane. `between` runs after each double round.
-template <typename Work>
-C10_ALWAYS_INLINE void blocks(Stream s, uint32_t counter, Words* out, Work between) {
+// Consecutive blocks, one in each lane.
+C10_ALWAYS_INLINE void blocks(Stream s, uint32_t counter, Words* out) {
     const uint32_t* k = s.key;
     const uint32_t start[16] = {
         0x61707865, 0x3320646e, 0x79622d32, 0x6b206574, k[0], k[1], k[2], k[3], k[4], k[5], k[6],
@@ -49,7 +48,6 @@ C10_ALWAYS_INLINE void blocks(Stream s, uint32_t counter, Words* out, Work betwe
         mix(x[2], x[6], x[10], x[14]), mix(x[3], x[7], x[11], x[15]);
         mix(x[0], x[5], x[10], x[15]), mix(x[1], x[6], x[11], x[12]);
         mix(x[2], x[7], x[8], x[13]), mix(x[3], x[4], x[9], x[14]);
-        between();
     }
     x[12] += lane;
 #pragma GCC unroll 16
@@ -82,18 +80,18 @@ C10_ALWAYS_INLINE Floats sine(Floats x) {
 
 __attribute__((noinline)) inline void lengthen(Stream s, uint32_t counter, const Words* x, Reals* rest) {
     Words more[16];
-    blocks({s.key, s.leaf, s.worker | 1u << 31}, counter, more, [] {});
+    blocks({s.key, s.leaf, s.worker | 1u << 31}, counter, more);
     for (int pair = 0; pair < 8; pair++)
         for (int i = 0; i < kLanes; i++)
             if ((x[pair][i] & 0x7fffffff) < 1 << 16)
                 rest[pair][i] = ((more[pair][i] & 0x7fffffff) + 0.5) * 0x1p-31;
 }
 
-template <typename Work> inline void tile(Stream s, int64_t number, float* out, Work between) {
+inline void tile(Stream s, int64_t number, float* out) {
     for (int lane = 0; lane < 16; lane += kLanes) {
         Words x[16];
         Reals rest[8];
-        blocks(s, 16 * number + lane, x, between);
+        blocks(s, 16 * number + lane, x);
         Ints is_short{};
         for (int pair = 0; pair < 8; pair++)
             is_short |= (Ints)(x[pair] & 0x7fff0000) == 0, rest[pair] = Reals{} + 0.5f;
@@ -105,7 +103,6 @@ template <typename Work> inline void tile(Stream s, int64_t number, float* out, 
         for (int pair = 0; pair < 8; pair++) {
             const Reals low = (real((Ints)x[pair + 8] & 0xff) + rest[pair]) * 0x1p-8f;
             r[pair] = radius((real((Ints)x[pair] & 0x7fffffff) + low) * 0x1p-31f);
-            between();
         }
         for (int pair = 0; pair < 8; pair++) {
             const Floats angle = floats((real((Ints)x[pair + 8] >> 8) + 0.5f) * 0x1p-24f);
@@ -116,10 +113,10 @@ template <typename Work> inline void tile(Stream s, int64_t number, float* out, 
     }
 }
 
-template <typename Work> inline void tile(Stream s, int64_t number, double* out, Work between) {
+inline void tile(Stream s, int64_t number, double* out) {
     for (int lane = 0; lane < 16; lane += kLanes) {
         Words x[16];
-        blocks(s, 16 * number + lane, x, between);
+        blocks(s, 16 * number + lane, x);
         for (int pair = 0; pair < 4; pair++)
             for (int i = 0; i < kLanes; i++) {
                 const int32_t a = x[pair][i], b = x[pair + 8][i];
@@ -133,14 +130,14 @@ template <typename Work> inline void tile(Stream s, int64_t number, double* out,
 }
 
 // `count` normals from `start` on, for each of `workers` consecutive workers.
-template <typename T, typename Work>
-inline void draw(T* out, Stream s, int64_t start, int64_t count, int workers, Work between) {
+template <typename T>
+inline void draw(T* out, Stream s, int64_t start, int64_t count, int workers) {
     constexpr int64_t width = 1024 / sizeof(T);
     for (; workers--; s.worker++)
         for (int64_t at = start, end = start + count; at < end;) {
             const int64_t skipped = at % width, taken = std::min(width - skipped, end - at);
             alignas(64) T spare[width];
-            tile(s, at / width, taken == width ? out : spare, between);
+            tile(s, at / width, taken == width ? out : spare);
             if (taken < width) std::memcpy(out, spare + skipped, taken * sizeof(T));
             at += taken, out += taken;
         }

@@ -32,7 +32,7 @@ INTEGERS: Source = ("integers", None)
 PLACE: Source = ("place", None)
 
 _CHUNK = 1 << 15
-_CACHED = 1 << 16  # elements, over all operands, that stay in a core's cache while noise is made
+_CACHED = 1 << 18  # elements, over all operands, that stay in a core's cache while noise is made
 
 
 class Mode(enum.Enum):
