@@ -10,7 +10,7 @@ import torch
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, FRONTS, SHAPES, InPlace, close, noised, python, tensors, train
-from opake_compile.backends import cache, chain, cpu, lowering, trial
+from opake_compile.backends import cache, chain, cpu, lowering, per_leaf, trial
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, sgd
 
 
@@ -54,7 +54,8 @@ def test_torch_compile_matches_eager(front, make, shapes):
 
 
 @pytest.mark.filterwarnings("error:opake_compile")
-def test_stores_outside_torch_compile_keep_the_old_values(monkeypatch):
+@pytest.mark.parametrize("inside", sorted({False, per_leaf._COMPILES_STORES}))
+def test_stores_of_torch_compile_keep_the_old_values(monkeypatch, inside):
     @oc.rule
     def delayed(g, p, state):
         newer, older = state.read("newer"), state.read("older")
@@ -62,7 +63,8 @@ def test_stores_outside_torch_compile_keep_the_old_values(monkeypatch):
         state.write("older", newer)
         return older
 
-    monkeypatch.setattr("opake_compile.backends.per_leaf._COMPILES_STORES", False)
+    monkeypatch.setattr(per_leaf, "_COMPILES_STORES", inside)
+    monkeypatch.setattr(per_leaf, "_COMPILED", {})
     ones = {"w": torch.ones(5)}
     ours = InPlace(delayed(backend="torch.compile"), ones)
     train(ours, 4, lambda step: {"w": torch.full((5,), 10.0 ** (step + 1))})
@@ -104,6 +106,21 @@ def test_on_an_untested_torch_a_wrong_kernel_is_caught_before_it_runs(fresh, mon
     monkeypatch.setattr(lowering, "_CODE", {})
     monkeypatch.setattr(cpu, "source", lambda code: source(code).replace(" * tmp", " + tmp"))
     assert "other numbers than eager" in run()[1][0]
+
+
+@pytest.mark.filterwarnings("error:opake_compile")
+@pytest.mark.parametrize("less", [0, 1])
+def test_a_trial_does_not_fail_on_a_divisor_of_its_own_making(fresh, monkeypatch, less):
+    @oc.rule
+    def rule(g, p, state):
+        count = state.read("count", torch.full_like(p, 4, dtype=torch.int64))
+        state.write("count", count + 1)
+        return g * (torch.full_like(count, 12) // (count - less))
+
+    monkeypatch.setattr(trial, "TESTED", set())
+    ours = InPlace(rule(), {"w": torch.zeros(5)})
+    ours.step({"w": torch.ones(5)})
+    close(ours.params, {"w": torch.full((5,), 12.0 // (4 - less))}, 0)
 
 
 def test_a_damaged_cache_entry_is_made_again(monkeypatch, tmp_path):

@@ -97,6 +97,11 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
                 _COMPILED[key] = torch.compile(copy, dynamic=True, fullgraph=True)
             vectors = [torch.atleast_1d(operand).detach() for operand in operands]
             if values := _COMPILED[key](*vectors):
+                # Inductor may drop a copy, and hand back an operand that a store will overwrite.
+                held = {vector.untyped_storage().data_ptr() for vector in vectors}
+                values = [
+                    v.clone() if v.untyped_storage().data_ptr() in held else v for v in values
+                ]
                 store(values, vectors)
         except Exception as error:
             if type(error) is RuntimeError and key in _COMPILED:  # it ran, and may have written

@@ -32,7 +32,8 @@ def _made_up(operand: Operand, sizes: Sizes, generator: torch.Generator) -> Tens
         count = math.prod(shape) // operand.workers
         return torch.cat([noise.draw(_KEY, at, count, operand.dtype) for at in places]).view(shape)
     values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
-    return (0.5 + values / 2).to(operand.dtype)
+    least = 0.5 if operand.dtype.is_floating_point else 1  # an integer may be a divisor
+    return (least + values / 2).to(operand.dtype)
 
 
 def compare(
@@ -50,6 +51,12 @@ def compare(
     leaves = [one for one in small if code.accepts(one) and len(kernel.chunks(one)) == 1] or [sizes]
     wanted = [[_made_up(operand, one, generator) for operand in kernel.operands] for one in leaves]
     got = [[tensor.to(device, copy=True) for tensor in operands] for operands in wanted]
+    try:
+        with torch.autocast("cpu", enabled=False):
+            for operands in wanted:
+                per_leaf.eager(kernel)(operands, sizes)
+    except (RuntimeError, IndexError):  # these numbers are not ones that the rule can take
+        return
     key = torch.tensor(list(_KEY), dtype=torch.uint8, device=device)
     addresses = [1] * len(leaves) + [
         (key if operand.drawn else operands[at]).data_ptr()
@@ -61,8 +68,6 @@ def compare(
     chunks = [next(chunks_of(table, at))._replace(sizes=one) for at, one in enumerate(leaves)]
     launcher(table, code, chunks, torch.tensor(addresses, device=device))(range(len(leaves)))
     for theirs, ours in zip(wanted, got, strict=True):
-        with torch.autocast("cpu", enabled=False):
-            per_leaf.eager(kernel)(theirs, sizes)
         for at in kernel.destinations:
             a, b = ours[at].cpu().double(), theirs[at].double()
             # A rule may jump, as the correction does, so a few elements may land on either side.
