@@ -26,13 +26,16 @@ DOWNLOAD := $(PYTHON) -m pip download --quiet --dest $(WHEELS).part --only-binar
 # pip compiles no bytecode, which takes it minutes, so Python has to keep what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sweep audit lint bench wheels test-gpu bench-gpu
+.PHONY: demo test test-slow sweep audit lint bench wheels test-gpu bench-gpu
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 sweep: $(VENV)/has-dev
 	SWEEP=all $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 tests/test_operators.py $(ARGS)

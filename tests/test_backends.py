@@ -9,7 +9,18 @@ import pytest
 import torch
 
 import opake_compile as oc
-from helpers import CORRECTED, EAGER, FRONTS, SHAPES, InPlace, close, noised, python, tensors, train
+from helpers import (
+    CORRECTED,
+    EAGER,
+    SHAPES,
+    Functional,
+    InPlace,
+    close,
+    noised,
+    python,
+    tensors,
+    train,
+)
 from opake_compile.backends import cache, chain, cpu, lowering, per_leaf, trial
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, sgd
 
@@ -29,14 +40,16 @@ def run(**options):
     return ours, [str(w.message) for w in caught if str(w.message).startswith("opake_compile")]
 
 
+def clipped_adamw(**more):
+    return adamw(update_rms_clip=0.1, **CORRECTED, **more)
+
+
 @pytest.mark.filterwarnings("error:opake_compile")
 @pytest.mark.parametrize(
     ("front", "make", "shapes"),
     [
-        *(
-            (front, lambda **more: adamw(update_rms_clip=0.1, **CORRECTED, **more), SHAPES)
-            for front in FRONTS
-        ),
+        (InPlace, clipped_adamw, SHAPES),
+        pytest.param(Functional, clipped_adamw, SHAPES, marks=pytest.mark.slow),
         (InPlace, adafactor, {"a": (5, 7), "b": (9, 11)}),
         (
             InPlace,

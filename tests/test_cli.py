@@ -122,7 +122,7 @@ def test_a_mistake_gets_one_line(run, words, message):
     [
         ([f"{RULES}:adabelief"], "ok ok ok"),
         (["adadelta"], "ok ok ok"),
-        (["rmsprop", "state_dtype={'nu': 'int8'}"], "ok ok ok"),
+        pytest.param(["rmsprop", "state_dtype={'nu': 'int8'}"], "ok ok ok", marks=pytest.mark.slow),
         (
             ["clip21_sgd2m", "lr=0.1", "beta1=0.5", "beta2=0.5", "tau=1", "noise_stddev=1"],
             "ok ok skip",

@@ -70,7 +70,7 @@ def test_a_second_process_uses_its_own_number_and_imports_no_compiler():
     assert python("-c", script, 0.25).split() == ["-0.25", "False"]
 
 
-@pytest.mark.parametrize("rule", [adamw, adafactor])
+@pytest.mark.parametrize("rule", [adamw, pytest.param(adafactor, marks=pytest.mark.slow)])
 def test_fifty_models_all_run_compiled(rule, compiles, monkeypatch):
     def run(size, **more):
         shapes = {"a": (size, size + 1), "b": (size, size), "c": (200, 180 + size), "d": (size,)}

@@ -459,8 +459,8 @@ ORDERS = {"rows": (300, 256), "conv": (16, 32, 3, 3), "turned": (64, 512), "prim
     ("opt", "front"),
     [
         (lambda **more: adamw(**CORRECTED, **more), InPlace),
-        (lambda **more: adamw(**CORRECTED, **more), Functional),
-        (lambda **more: adafactor(beta1=0.9, **more), InPlace),
+        pytest.param(lambda **more: adamw(**CORRECTED, **more), Functional, marks=pytest.mark.slow),
+        pytest.param(lambda **more: adafactor(beta1=0.9, **more), InPlace, marks=pytest.mark.slow),
     ],
 )
 def test_kernels_match_eager_in_any_memory_order(opt, front):

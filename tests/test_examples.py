@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import digits
 import with_opake
 from helpers import ROOT, python
@@ -32,6 +34,7 @@ def test_fine_tuning_on_a_text_of_ones_own(tmp_path):
     assert (tmp_path / "out/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_clip21_beside_clipped_sgd(tmp_path):
     out = python(ROOT / "examples/clip21.py", "--steps", 3, cwd=tmp_path)
     assert "clip21_sgd2m: x = 1.00" in out and "clipped_sgd: x = -2.50" in out
@@ -52,6 +55,7 @@ def test_torchrun():
     assert number(r"accuracy ([\d.]+)%", out) > 80
 
 
+@pytest.mark.slow
 def test_the_comparison_of_corrections():
     out = python("examples/correction.py", "--seeds", 2, "--steps", 2, PYTHONUTF8="1")
     assert len(re.findall(r"accuracy \S+% ± \S+%  largest move", out)) == 4

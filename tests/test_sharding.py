@@ -108,6 +108,7 @@ def test_every_rule_with_uneven_empty_and_replicated_shards(ranks):
     ranks(2, every_rule, ON_A_LINE, (2,))
 
 
+@pytest.mark.slow
 def test_every_rule_on_a_two_by_two_mesh(ranks):
     ranks(4, every_rule, ON_A_SQUARE, (2, 2))
 

@@ -82,8 +82,9 @@ def interpreted(name, front, dtype):
 @pytest.mark.parametrize(
     ("name", "front", "dtype"),
     [
-        *((name, InPlace, torch.float32) for name in MAKERS | OTHERS),
-        ("noisy", InPlace, torch.float64),
+        *((name, InPlace, torch.float32) for name in [*MAKERS, "noisy"]),
+        pytest.param("noisy_rows", InPlace, torch.float32, marks=pytest.mark.slow),
+        pytest.param("noisy", InPlace, torch.float64, marks=pytest.mark.slow),
         (ADAMW, Functional, torch.float32),
         (ADAMW, InPlace, torch.bfloat16),
     ],

@@ -14,7 +14,7 @@ from opake_compile.backends.rows import Chunk, chunks_of
 from opake_compile.backends.table import Column, Launch, NoisePlace, Table
 from opake_compile.compiler.kernels import LENGTH, Operand, Sizes
 
-TESTED = {("cpu", release) for release in ("2.11", "2.13")}
+TESTED = {("cpu", release) for release in ("2.11", "2.13", "2.14")}
 """The kinds of device and the releases of torch on which the tests have run."""
 
 _KEY, _PLACE = bytes(range(32)), NoisePlace(2**40 + 1, 2, 256)
