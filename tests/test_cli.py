@@ -72,8 +72,9 @@ def test_explain_with_options_and_files(run, tmp_path):
     )
 
 
-def test_explain_a_file_for_cuda_shows_progress(run):
+def test_explain_a_file_for_cuda_shows_progress(run, monkeypatch, tmp_path):
     pytest.importorskip("triton")
+    monkeypatch.setattr("opake_compile.backends.cache.folder", lambda: tmp_path / "empty cache")
     status, out, err = run(
         "explain", f"{RULES}:adabelief", "--target", "cuda", "--dtype", "float16", "--json"
     )
