@@ -14,6 +14,7 @@ import optree
 import torch
 
 import opake_compile as oc
+from opake_compile.backends import trial
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {
@@ -199,3 +200,8 @@ def scratch_bytes(opt, shapes, target):
     with mock.patch.object(inductor.Assignment, "listings", spy):
         assert oc.explain(opt, params, target=target).backend == "inductor"
     return max(used)
+
+
+def without_trials():
+    """A kernel's first use would launch it once more."""
+    return mock.patch.object(trial, "is_needed", return_value=False)

@@ -44,16 +44,8 @@ def grads(step):
     return oc.NoisedPytree(whole.pytree | absent, 1.0, whole.noise_stddev)
 
 
-def slow_if_factored(case, front):
-    is_slow = front is Functional and "adafactor" in str(case)
-    return pytest.param(
-        case, front, marks=[pytest.mark.slow] * is_slow, id=f"{case}-{front.__name__}"
-    )
-
-
-@pytest.mark.parametrize(
-    ("case", "front"), [slow_if_factored(case, front) for case in EVERYTHING_ON for front in FRONTS]
-)
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("case", EVERYTHING_ON, ids=str)
 def test_a_resumed_run_is_bit_identical(case, front):
     unbroken = train(front(case.make(oc.optimizers), tensors(0, SHAPES)), 6, grads)
     resumed, control = (front(case.make(oc.optimizers), unbroken.params) for _ in range(2))

@@ -20,8 +20,9 @@ from helpers import (
     same,
     tensors,
     train,
+    without_trials,
 )
-from opake_compile.backends import cpu, trial
+from opake_compile.backends import cpu
 from opake_compile.backends.cpu import table_launch
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 
@@ -64,8 +65,7 @@ def test_the_cost_is_that_of_a_real_step(opt, inplace):
         return counted
 
     ours = (InPlace if inplace else Functional)(copy.copy(opt), tensors(0))
-    no_trial = mock.patch.object(trial, "is_needed", return_value=False)
-    with mock.patch.object(cpu, "table_launch", spy), no_trial:
+    with mock.patch.object(cpu, "table_launch", spy), without_trials():
         train(ours, 1)
     state = ours.save()["state"] if inplace else ours.state.slots
     held = [

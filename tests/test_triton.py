@@ -11,8 +11,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opake_compile as oc
-from helpers import CORRECTED, EAGER, FRONTS, Functional, InPlace, close, scratch_bytes, tensors
-from opake_compile.backends import lowering, table, trial
+from helpers import (
+    CORRECTED,
+    EAGER,
+    FRONTS,
+    Functional,
+    InPlace,
+    close,
+    scratch_bytes,
+    tensors,
+    without_trials,
+)
+from opake_compile.backends import lowering, table
 from opake_compile.cli.models import gpt2, lora, resnet50
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m
 from private_runs import plan
@@ -134,11 +144,6 @@ def in_8_bits():
 def test_8_bit_state_matches_eager_and_builds_for_sm_90(interpreter):
     sources = interpreter(in_8_bits)
     assert sources and all(b.asm["cubin"] for s in sources for b in triton_on_cpu.build(s))
-
-
-def without_trials():
-    """A kernel's first use would launch it once more."""
-    return mock.patch.object(trial, "is_needed", return_value=False)
 
 
 def long_rows():
