@@ -142,6 +142,11 @@ class Ledger:
             indices = indices[dist.get_rank(group) :: dist.get_world_size(group)].copy()
         return torch.from_numpy(indices)
 
+    def seed(self, step: int, *purpose: object) -> int:
+        """A secret 63-bit seed for a step's other draws, the same on every rank."""
+        key = _derived(self._secret.hex(), "seed", step, *map(repr, purpose))
+        return int.from_bytes(key[:8], "little") >> 1
+
     def new_reader(self) -> object:
         """A token for an iterator over the batches, which voids any earlier one."""
         if self.entries.batches == CALLERS:
