@@ -17,6 +17,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, mlp
 from opake_compile.cli.models import resnet50
+from opake_compile.clipping.summary import ClippingSummary, ParameterSummary
 from opake_compile.report.contents import KernelInfo
 
 EVIL = "</pre></summary></title><script>window.hacked = 1</script>"
@@ -402,6 +403,21 @@ def test_names_stay_text(browser, show):
     assert browser.execute_script(
         "return [window.hacked, document.scripts.length, document.images.length]"
     ) == [None, 1, 0]
+
+
+def test_the_clipping_of_each_parameter(browser, show, resnet):
+    rows = [ParameterSummary(CONV, ("product", "lookup"), "Gram")]
+    rows.append(ParameterSummary(EVIL, (EVIL,), EVIL))
+    clipping = ClippingSummary(*[EVIL] * 5, tuple(rows))
+    visible = show(dataclasses.replace(resnet, clipping=clipping))
+    assert texts(browser, "#clipping dd") == [EVIL] * 5
+    assert texts(browser, "#clipping td") == [CONV, "product + lookup", "Gram", *[EVIL] * 3]
+    assert search(visible, CONV)["Clipping"].text == "product + lookup; norm: Gram"
+    assert "Clipping" not in search(visible, BIAS)
+    visible("#norms summary")[0].click()
+    visible("#norms a")[1].click()
+    assert texts(browser, "#leaf dd") == [EVIL, f"{EVIL}; norm: {EVIL}"]
+    assert browser.execute_script("return [window.hacked, document.images.length]") == [None, 0]
 
 
 def test_adafactor_on_2000_leaves_stays_small(browser, show):

@@ -24,6 +24,8 @@ from helpers import (
 )
 from opake_compile.backends import cpu
 from opake_compile.backends.cpu import table_launch
+from opake_compile.clipping.summary import ClippingSummary, ParameterSummary
+from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 
 CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)
@@ -135,6 +137,35 @@ def test_explaining_changes_nothing():
     before = clone(ours.params), ours.save()
     oc.explain(ours.optimizer)
     same((ours.params, ours.save()), before)
+
+
+def test_an_optimizer_that_clips_is_asked_how():
+    names = [f"layer.{at}" for at in range(300)]
+    alike = [ParameterSummary(name, ("product",), "Gram") for name in names[1:]]
+    tied = ParameterSummary(names[0], ("product", "lookup"), "dense")
+    reason = 'File "a.py", line 3\n  if x.item():'
+    summary = ClippingSummary("by the definition", reason, "1", "8", "", (tied, *alike))
+
+    class Clips(CompiledOptimizer):
+        def clipping_summary(self):
+            return summary
+
+    opt, params = adamw(**EAGER), {name: torch.zeros(2) for name in names}
+    assert oc.explain(opt, params).clipping is None
+    report = oc.explain(Clips(opt, params))
+    assert report.clipping is summary
+    assert str(report).partition("\nClipping\n")[2].splitlines() == [
+        "  Route: by the definition",
+        '  Reason: File "a.py", line 3',
+        "        if x.item():",
+        "  Bound: 1",
+        "  Physical batch: 8",
+        "  'layer.0': product + lookup; norm: dense",
+        "  'layer.1' and 298 more: product; norm: Gram",
+    ]
+    assert "Clipping: product + lookup; norm: dense\n  'layer.0' (2,)\n\n" in report.text()
+    last = json.loads(report.to_json())["clipping"]["parameters"][-1]
+    assert last == {"name": "layer.299", "terms": ["product"], "norm": "Gram"}
 
 
 def test_mistakes():

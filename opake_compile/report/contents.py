@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opake_compile.clipping.summary import ClippingSummary
 from opake_compile.report.graphs import Graph
 
 
@@ -86,6 +87,29 @@ def size(count: float) -> str:
     return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
+def clipping_facts(clipping: ClippingSummary) -> dict[str, str]:
+    """What holds for the whole model, by its title."""
+    facts = {
+        "Route": clipping.route,
+        "Reason": clipping.reason,
+        "Bound": clipping.bound,
+        "Physical batch": clipping.physical_batch,
+        "Memory": clipping.memory,
+    }
+    return {title: text for title, text in facts.items() if text}
+
+
+def clipping_kinds(clipping: ClippingSummary) -> dict[str, list[str]]:
+    """For each way to find a norm, in words, the parameters that take it."""
+    kinds: dict[str, list[str]] = {}
+    for parameter in clipping.parameters:
+        terms = " + ".join(parameter.terms)
+        kinds.setdefault(f"{terms}; " * bool(terms) + f"norm: {parameter.norm}", []).append(
+            parameter.name
+        )
+    return kinds
+
+
 @dataclass(repr=False)
 class Contents:
     """The facts of a report, apart from how they are shown.
@@ -96,6 +120,7 @@ class Contents:
         backend: The one in use, which is not the one asked for if that cannot run.
         notes: What makes the step slower, or its state larger, than it could be.
         privacy: The guarantee in words, if there is one.
+        clipping: How each record's gradient is clipped, if the optimizer does that itself.
     """
 
     rule: str
@@ -111,3 +136,4 @@ class Contents:
     backend: str = "inductor"
     notes: list[str] = field(default_factory=list)
     privacy: str | None = None
+    clipping: ClippingSummary | None = None

@@ -120,6 +120,7 @@ def explain(
         ],
         cost=survey.cost,
         privacy=plan.describe(size(plan.noise.form.kept * sum(widths))) if plan else None,
+        clipping=optimizer.clipping_summary() if hasattr(optimizer, "clipping_summary") else None,
     )
 
 

@@ -18,7 +18,15 @@ from pygments.lexers import CppLexer, PythonLexer
 from pygments.token import Comment, Keyword, Number, String, Text
 
 from opake_compile.graph.source import Line
-from opake_compile.report.contents import Contents, KernelInfo, Listing, plural, size
+from opake_compile.report.contents import (
+    Contents,
+    KernelInfo,
+    Listing,
+    clipping_facts,
+    clipping_kinds,
+    plural,
+    size,
+)
 from opake_compile.report.equations import Equation
 from opake_compile.report.graphs import Pass
 from opake_compile.report.layout import label, lay_out
@@ -108,7 +116,9 @@ class _Data:
             for at, bucket in enumerate(report.buckets)
             for name in bucket.leaves
         ]
-        return {"parts": self._parts, "graphs": graphs, "leaves": leaves}
+        kinds = clipping_kinds(report.clipping) if report.clipping else {}
+        clipped = [(name, self._shared(kind)) for kind, names in kinds.items() for name in names]
+        return {"parts": self._parts, "graphs": graphs, "leaves": leaves, "clipped": clipped}
 
     def _shared(self, part: object) -> int:
         at = self._index.setdefault(json.dumps(part), len(self._parts))
@@ -163,6 +173,7 @@ def render(report: Contents) -> str:
             kernel_at={kernel.name: at for at, kernel in enumerate(report.kernels)},
             kernel_code=_kernel_code,
             by_shape=by_shape,
+            clipping_facts=clipping_facts,
             plural=plural,
             size=size,
         )

@@ -11,9 +11,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from opake_compile.clipping.summary import ClippingSummary
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.trees import listing
-from opake_compile.report.contents import Contents, plural
+from opake_compile.report.contents import Contents, clipping_facts, clipping_kinds, plural
 from opake_compile.report.graphs import Graph, Pass
 
 _SIGNS = {"same": " ", "added": "+", "changed": "+", "removed": "-", "replaced": "-"}
@@ -37,6 +38,19 @@ def _what_runs(graph: Graph) -> list[str]:
     if symbols := [f"{s.name} is {s.meaning}" for s in graph.passes[-1].symbols if s.derived]:
         lines.append(f"where {'; '.join(symbols)}")
     return [_wrapped(line) for line in lines if line]
+
+
+def _clipping(clipping: ClippingSummary) -> list[str]:
+    """Parameters that are treated alike share a line. A quoted line of code keeps its breaks."""
+    facts = [
+        f"{title}: {text}".replace("\n", "\n    ")
+        for title, text in clipping_facts(clipping).items()
+    ]
+    kinds = [
+        f"{names[0]!r}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: {kind}"
+        for kind, names in clipping_kinds(clipping).items()
+    ]
+    return [_wrapped(line) for line in "\n".join([*facts, *_at_most(8, kinds)]).splitlines()]
 
 
 class Report(Contents):
@@ -79,6 +93,8 @@ class Report(Contents):
                 _section("Stages", stages),
             ]
         parts += [_section("Buckets", _at_most(4, self.buckets)), _section("Cost", [self.cost])]
+        if self.clipping:
+            parts.append(_section("Clipping", _clipping(self.clipping)))
         if self.privacy:
             parts.append(_section("Privacy", map(_wrapped, self.privacy.splitlines())))
         if self.notes:
@@ -118,6 +134,8 @@ class Report(Contents):
         parts += [
             _section(f"Bucket: {b}", [*b.kernels, *map(self._leaf, b.leaves)]) for b in self.buckets
         ]
+        for kind, names in clipping_kinds(self.clipping).items() if self.clipping else ():
+            parts.append(_section(f"Clipping: {kind}", map(self._leaf, names)))
         parts += [_section(f"{k.name} ({k.language})", [k.source]) for k in self.kernels]
         return "\n\n".join(parts)
 
@@ -144,6 +162,7 @@ class Report(Contents):
         ]
         keys = "rule arguments leaves elements source shapes backend notes privacy"
         head = {key: getattr(self, key) for key in keys.split()}
+        head["clipping"] = self.clipping and asdict(self.clipping)
         tables = {key: list(map(asdict, getattr(self, key))) for key in ("buckets", "kernels")}
         return json.dumps({**head, "graphs": graphs, **tables, "cost": asdict(self.cost)}, indent=1)
 

@@ -1,0 +1,1 @@
+"""Clipping each record's gradient."""
