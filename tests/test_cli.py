@@ -1,12 +1,15 @@
 """The `opake-compile` command."""
 
+import io
 import json
+import os
+import sys
 from unittest import mock
 
 import pytest
 
 import opake_compile as oc
-from helpers import ROOT
+from helpers import ROOT, mlp
 from opake_compile.cli import inputs, main
 from opake_compile.passes import noise_variance
 
@@ -161,6 +164,34 @@ def test_check_takes_each_side_or_says_that_it_did_not(run, words, line):
 def test_check_refuses_a_correction_that_was_asked_for(run):
     status, _, err = run("check", "soap", "noise_bias_correction=True")
     assert status == 2 and "_soap.py" in err
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_a_terminal_without_the_symbols(run, monkeypatch, tmp_path, encoding):
+    def printed(call, *args):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding))
+            assert not call(*args)
+            stream.flush()
+        return stream.buffer.getvalue().decode(encoding)
+
+    words = ["explain", "adamw", "noise_bias_correction=True", "backend=eager"]
+    report = oc.explain(oc.optimizers.adamw(noise_bias_correction=True, backend="eager"), mlp())
+    for out in (printed(main, words), printed(main, [*words, "--full"]), printed(print, report)):
+        assert "nu <- nu'" in out and "sigma is the standard" in out and "\\u" not in out
+    assert "adamw(" in printed(main, ["list"])
+    # In such a locale, a name on the command line arrives with surrogates.
+    (tmp_path / "r\udcc3\udca9.py").write_text(FAULTY)
+    words = ["explain", "r\udcc3\udca9.py:late", "backend=eager", "--html", "x.html"]
+    assert "when t > after" in printed(main, words)
+
+
+def test_a_reader_that_leaves_early_is_no_mistake(run, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        assert run("list") == (141, "", "")
 
 
 def test_explain_leaves_out_what_a_rule_refuses(run):

@@ -18,7 +18,6 @@ import opake_compile as oc
 from helpers import CORRECTED, EAGER, mlp
 from opake_compile.cli.models import resnet50
 from opake_compile.clipping.summary import ClippingSummary, ParameterSummary
-from opake_compile.report.contents import KernelInfo
 
 EVIL = "</pre></summary></title><script>window.hacked = 1</script>"
 EVIL += "<img src=x onerror='window.hacked = 1'>&amp;\\N"
@@ -32,6 +31,33 @@ def on_meta(shapes):
 @pytest.fixture(scope="module")
 def resnet():
     return oc.explain(oc.optimizers.adafactor(**CORRECTED, **EAGER), on_meta(resnet50()))
+
+
+def _scale(state, g, k):
+    scale = state.read("scale", torch.ones_like(g))
+    if state.step % k == 0:
+        x = g.abs().amax() + 1
+        state.write("scale", x + scale)
+    return scale
+
+
+@oc.rule
+def rescaled(g, p, state, k=4):
+    scale = _scale(state, g, k) if g.ndim > 1 else 1
+    x = state.ema("mu", g, 0.9) / scale
+    return x * x
+
+
+@pytest.fixture(scope="module")
+def branches():
+    return oc.explain(rescaled(**EAGER), on_meta({"w": (3, 4), "b": (4,), "u": (5, 4)}))
+
+
+@pytest.fixture(scope="module")
+def filters():
+    """One bucket, whose stage has code for each size of window."""
+    opt = oc.rule(lambda g, p, state: g / g.abs().sum(-1, True))()
+    return oc.explain(opt, on_meta({"stem": (8, 3, 7, 7), "a": (8, 8, 3, 3), "b": (9, 8, 3, 3)}))
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +89,8 @@ def show(browser, tmp_path):
         return lambda selector: browser.execute_script(script, selector)
 
     yield open_page
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": []})
     assert browser.get_log("browser") == []
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
@@ -74,7 +102,11 @@ def click(element):
 
 
 def press(visible, name):
-    click(next(button for button in visible("button") if button.text == name))
+    buttons = visible("button")
+    labels = buttons[0].parent.execute_script(
+        "return arguments[0].map(b => b.textContent)", buttons
+    )
+    click(buttons[labels.index(name)])
 
 
 def keys(browser, *pressed):
@@ -123,7 +155,7 @@ def test_stepping_through_the_passes_and_following_a_node(browser, show):
     assert not visible(".code")
     visible(".kernel summary")[0].click()
     code = visible(".kernel")[0].text
-    assert 'extern "C"' in code and "import torch" not in code
+    assert "static void cpp_fused" in code and "#include" not in code
 
 
 def test_every_graph_is_readable_and_is_its_equations(browser, show, resnet):
@@ -191,7 +223,7 @@ def test_from_a_name_to_its_shape_graph_bucket_and_kernels(browser, show, resnet
     assert rows["Shape"].text == "(128, 128, 3, 3), 147,456 elements"
     assert "v_row" in visible(".diff")[0].text
     (bucket,) = (bucket for bucket in resnet.buckets if CONV in bucket.leaves)
-    assert texts(browser, "#leaf .kernels a") == bucket.kernels
+    assert texts(browser, "#leaf a[data-open^=kernel]") == bucket.kernels
     rows["Bucket"].find_element(By.TAG_NAME, "a").click()
     assert sorted(texts(browser, ".bucket[open] pre a")) == sorted(bucket.leaves)
     assert in_sight(browser, visible(".bucket[open] summary")[0])
@@ -210,7 +242,7 @@ def test_a_part_of_a_name_and_a_wrong_name(browser, show, resnet):
     keys(browser, Keys.ENTER)
     assert visible("#leaf b")[0].text == visible("#find")[0].get_property("value") == CONV
     assert not search(visible, "decoder")
-    assert visible("#matches")[0].text == "No trained parameter has “decoder” in its name."
+    assert visible("#matches")[0].text == "No trained parameter has “decoder” in its name or shape."
 
 
 def test_a_rule_with_a_graph_for_each_shape(browser, show):
@@ -360,21 +392,168 @@ def test_graphs_with_different_passes(browser, show, resnet):
     assert current(visible) == "trace"
 
 
-def test_both_kinds_of_kernel_source(browser, show, resnet):
-    cpp = '#include <cmath>\n\nextern "C" void drive(float* x) { x[0] = 1 < 2; }\n'
-    triton = (
-        "@triton.jit\ndef sweep(x):\n    '''\n    One.'''\n\ndef call(x):\n    pass\n\nEND = 1\n"
-    )
-    module = "import preamble\nasync_compile = AsyncCompile()\n"
-    module += f"k = async_compile.cpp(r'''\n{cpp}''')\ndef call(args):\n    k(args)\n\nbench()\n"
-    sources = [("C++", cpp), ("Triton", triton), ("C++", module)]
-    more = [KernelInfo(f"more {at}", *source) for at, source in enumerate(sources)]
-    show(dataclasses.replace(resnet, kernels=[*more, *resnet.kernels]))
-    assert [texts(browser, f"#kernel-{at} pre") for at in (1, 2, 3)] == [
-        [cpp],
-        [triton],
-        [cpp, "def call(args):\n    k(args)\n"],
+def test_a_parameter_is_shown_its_own_kernels(browser, show, filters):
+    visible = show(filters)
+    (bucket,) = filters.buckets
+    assert len(bucket.kernels) == 2
+    for name, sizes in [
+        ("b", "2 leaves of shapes (8, 8, 3, 3) to (9, 8, 3, 3)"),
+        ("stem", "1 leaf of shape (8, 3, 7, 7)"),
+    ]:
+        (link,) = search(visible, name)["Kernels"].find_elements(By.TAG_NAME, "a")
+        assert link.text.endswith(f"stage 1 of 1 (writes), on {sizes}")
+
+
+def test_a_parameter_is_shown_one_branch_at_a_time(browser, show, branches):
+    visible = show(branches)
+    search(visible, "u")
+    for condition in ("t % k ≠ 0", "t % k == 0"):
+        press(visible, f"when {condition}")
+        shown = texts(browser, "#leaf dd")
+        assert shown[0] == "u" and texts(browser, "[aria-current=true]") == [f"when {condition}"]
+        assert all(
+            f"when {condition}" in row and row.count("t % k") == row.count(condition)
+            for row in shown[2:]
+        )
+        assert ("scale ←" in visible(".diff")[0].text) == ("==" in condition)
+    assert "when t % k == 0" in search(visible, "w")["Graph"].text
+    assert "when" not in search(visible, "b")["Kernels"].text and not visible("#branches, .own")
+    browser.get(f"{browser.current_url.partition('#')[0]}#leaf=w&graph=3")
+    assert "scale" in visible(".diff")[0].text
+
+
+def test_each_branch_has_its_cost(browser, show, branches):
+    visible = show(branches)
+    # A matrix moves 6 tensors and the vector 5. A refresh adds 2, and one number twice a matrix.
+    assert [row.text for row in visible("#costs tr")[1:]] == [
+        "t % k ≠ 0 steps 1, 2, 3, … 848 bytes 2 3 0",
+        "t % k == 0 steps 4, 8, 12, … 1.12 kB 3 5 0",
     ]
+    assert "launch" not in visible("#cost")[0].text
+
+
+def test_what_runs_every_k_steps_is_marked(browser, show, branches):
+    visible = show(branches)
+    assert not visible(".diff .own")
+    press(visible, "when t % k == 0")
+    for step in ("trace", "scalar_hoisting"):
+        press(visible, step)
+        names = [text.split()[0] for text in texts(browser, ".diff .own span")]
+        assert [name.rstrip("₂") for name in names] == ["x", "scale′", "scale"]
+        assert len(visible(".node.own")) == len(visible(".diff em")) == 3
+    click(visible("#branches a")[0])
+    (test,) = visible("#sources .test")
+    assert "if state.step % k == 0:" in test.text and in_sight(browser, test)
+
+
+def pasted(browser):
+    field = browser.execute_script(
+        "return document.body.appendChild(document.createElement('textarea'))"
+    )
+    field.send_keys(Keys.CONTROL, "v")
+    return field.get_property("value").strip("\n")
+
+
+@pytest.mark.parametrize(
+    "kind", ["C++", pytest.param("module", marks=pytest.mark.slow), "Triton", "Python"]
+)
+def test_reading_and_copying_a_kernel(browser, show, kind):
+    def rule(g, p, state, lr=0.1):
+        return lr * state.ema("mu", g @ g.T @ g if kind == "module" else g, 0.5)
+
+    if kind == "Triton":
+        pytest.importorskip("triton")
+    opt = oc.rule(rule)(**EAGER if kind == "Python" else {})
+    report = oc.explain(opt, on_meta({"w": (3, 4)}), target="cuda" if kind == "Triton" else "cpu")
+    visible, kernel = show(report), report.kernels[0]
+    click(visible(".kernel summary")[0])
+    lines, shown = kernel.source.splitlines(), []
+    for numbers, code in zip(visible(".numbers"), visible(".code .highlight pre"), strict=True):
+        own = code.get_property("textContent").splitlines()
+        assert [lines[int(number) - 1] for number in numbers.text.split()] == own
+        assert numbers.rect["y"] == code.rect["y"] and numbers.rect["height"] == code.rect["height"]
+        shown += own
+    assert not any(line.startswith(("import", "template", "def table")) for line in shown)
+    assert bool(visible(".helpers")) == (kind != "Python")
+    key = list(zip(texts(browser, "#kernel-1 dt"), texts(browser, "#kernel-1 dd"), strict=True))
+    assert "g" in dict(key).values()
+    for function in kernel.key.keys() - {"numbers from the host"}:
+        assert all(name in "".join(shown) for name in (function, *kernel.key[function]))
+    press(visible, "Copy")
+    assert visible("[data-copy]")[0].text == "Copied"
+    assert pasted(browser) == kernel.source.strip("\n")
+
+
+def test_searching_by_shape(browser, show, resnet):
+    visible = show(resnet)
+    for typed, fits in {
+        "3x3": lambda name, shape: shape[2:] == (3, 3),
+        "7 × 7": lambda name, shape: shape[2:] == (7, 7),
+        "(64, 64, 1, 1)": lambda name, shape: shape == (64, 64, 1, 1),
+        "layer4 3X3": lambda name, shape: shape[2:] == (3, 3) and "layer4" in name,
+        "1000": lambda name, shape: 1000 in shape,
+        "4x6": lambda name, shape: False,
+    }.items():
+        search(visible, typed)
+        wanted = [name for name, shape in resnet50().items() if fits(name, shape)]
+        assert texts(browser, "#matches a") == wanted[:12], typed
+        assert len(wanted) <= 12 or f"and {len(wanted) - 12} more" in visible("#matches")[0].text
+
+
+def resize(browser, width, height):
+    size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+
+@pytest.mark.parametrize("width", [400, 820])
+def test_tabbing_backwards_keeps_the_focus_in_sight(browser, show, resnet, width):
+    resize(browser, width, 700)
+    visible = show(resnet)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    browser.execute_script("arguments[0].focus()", visible(".diff a")[-1])
+    for row in reversed(visible(".diff a")[-5:-1]):
+        browser.execute_script("scrollBy(0, arguments[0].getBoundingClientRect().top - 80)", row)
+        ActionChains(browser).key_down(Keys.SHIFT).send_keys(Keys.TAB).key_up(Keys.SHIFT).perform()
+        assert browser.switch_to.active_element == row and in_sight(browser, row)
+
+
+def test_a_link_leads_to_the_kernel_that_was_opened_last(browser, show, resnet):
+    resize(browser, 400, 700)
+    visible = show(resnet)
+    page, last = browser.current_url, len(resnet.kernels)
+    for number in (last, 2):
+        click(visible(f"#kernel-{number} summary")[0])
+        WebDriverWait(browser, 20, 0.05).until(lambda _, n=number: f"l-{n}" in browser.current_url)
+    link = browser.current_url
+    browser.get("about:blank")
+    browser.get(link)
+    assert in_sight(browser, visible("#kernel-2 summary")[0])
+    browser.get(f"{page}#open=kernel-{last}")
+    assert in_sight(browser, visible(".kernel[open] summary")[0])
+
+
+@pytest.mark.parametrize("forced", ["none", "active"])
+def test_the_colours_mean_what_the_key_says(browser, show, resnet, forced):
+    features = {"forced-colors": forced, "prefers-color-scheme": "dark"}
+    features = [{"name": name, "value": value} for name, value in features.items()]
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+    visible = show(resnet)
+
+    def colours(selector, of="background-color"):
+        found = [element.value_of_css_property(of) for element in visible(selector)]
+        return {tuple(re.findall(r"\d+", colour)[:3]) for colour in found}
+
+    press(visible, "noise_variance")
+    for kind, rows in [("added", ".added"), ("changed", ":is(.changed, .replaced)")]:
+        assert (
+            colours(f".key .{kind}")
+            == colours(f".diff {rows}")
+            == colours(f".node.{kind} path", "fill")
+        )
+    assert len(colours(".key span")) == 3
+    assert colours("[aria-pressed=true]").isdisjoint(colours("[aria-pressed=false]"))
+    click(visible(".diff a")[0])
+    assert colours(".marked").isdisjoint(colours("#sources .highlight"))
 
 
 def test_names_stay_text(browser, show):
@@ -451,6 +630,8 @@ def test_in_a_notebook(browser, tmp_path, resnet):
     assert visible(".node.added") and "state.second_moment" in visible(".marked")[0].text
     search(visible, BIAS)["Kernels"].find_element(By.TAG_NAME, "a").click()
     assert visible(".code") and "v_row" not in visible(".diff")[0].text
+    press(visible, "Copy")
+    assert pasted(browser) in [kernel.source for kernel in resnet.kernels if BIAS in kernel.leaves]
     browser.switch_to.default_content()
     assert browser.execute_script("return history.length") == history
     assert browser.get_log("browser") == []

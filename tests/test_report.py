@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -22,11 +23,12 @@ from helpers import (
     train,
     without_trials,
 )
-from opake_compile.backends import cpu
+from opake_compile.backends import cpu, per_leaf
 from opake_compile.backends.cpu import table_launch
 from opake_compile.clipping.summary import ClippingSummary, ParameterSummary
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
+from opake_compile.report.contents import size
 
 CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)
 
@@ -80,6 +82,107 @@ def test_the_cost_is_that_of_a_real_step(opt, inplace):
     assert report.cost.bytes_moved == sum(moved)
     assert (report.cost.launches, report.cost.kernels) == (len(calls), len(set(calls)))
     assert {kernel.source for kernel in report.kernels} == set(calls)
+
+
+@oc.rule
+def periodic(g, p, state, k=3, after=10_000):
+    if state.step % k == 0:
+        g = g / g.norm()
+    return state.ema("mu", g, 0.9) if state.step > after else g
+
+
+def test_each_kind_of_step_costs_what_a_real_one_does():
+    params = tensors(0)
+    first, *others = params.values()
+    groups = [{"params": [first], "k": 2}, {"params": others}]
+    optimizer = oc.compile(periodic(after=8, **EAGER), groups)
+    report, calls, eager = oc.explain(optimizer), [], per_leaf.eager
+
+    def spy(kernel):
+        body = eager(kernel)
+        return lambda *args: (calls.append(kernel.text), body(*args))
+
+    by_step = {step: cost for cost in report.costs for step in cost.steps}
+    assert len(report.costs) == 8 and by_step[11].steps == [11, 13, 17, 19]
+    assert (
+        "t % k == 0 and t ≤ after for '0'; t % k ≠ 0 and t ≤ after for '1' and"
+        in by_step[2].condition
+    )
+    with mock.patch.object(per_leaf, "eager", spy):
+        for step in range(1, 13):
+            calls.clear()
+            optimizer.step(grads=list(tensors(step).values()))
+            assert (by_step[step].launches, by_step[step].kernels) == (len(calls), len(set(calls)))
+    assert all(cost.examples in " ".join(report.text().split()) for cost in report.costs)
+
+
+def test_late_branches_and_those_that_no_step_takes():
+    report = oc.explain(periodic(**EAGER), [torch.zeros(2)])
+    assert [cost.steps[0] for cost in report.costs] == [1, 3, 10_001, 10_002] and not report.notes
+    report = oc.explain(periodic(k=1, after=1, **EAGER), [torch.zeros(2)])
+    assert [graph.condition for graph in report.graphs[:2]] == [c.condition for c in report.costs]
+    assert "No step up to 1,000,000 has t % k ≠ 0 and t > after." in report.notes
+
+
+@pytest.mark.slow
+def test_soap_has_a_cost_for_each_branch():
+    report = oc.explain(oc.optimizers.soap(**EAGER), mlp())
+    assert sorted(cost.steps[:2] for cost in report.costs)[:2] == [[1], [2, 3]]
+    assert len({cost.condition for cost in report.costs}) == 3 and "def _" in report.source
+    assert sum(cost.launches for cost in report.costs) > 2 * report.cost.launches
+
+
+def test_the_key_names_what_each_pointer_holds():
+    """Held to the C++: which pointer each constant multiplies, and which takes the result."""
+    opt = oc.rule(lambda g, p, state, lr=0.1: lr * state.ema("mu", 3 * g + 7 * p, 0.5))()
+    (kernel,) = oc.explain(opt, [torch.zeros(5)], inplace=False).kernels
+    (function, numbers) = kernel.key.values()
+    loaded = dict(re.findall(r"auto (tmp\d+) = \S+loadu\((\w+)", kernel.source))
+    loads = [function[pointer] for pointer in loaded.values()]
+    stores = [function[p] for p in dict.fromkeys(re.findall(r"store\((out_ptr\d+)", kernel.source))]
+    assert loads == ["mu", "g", "p"] and stores == ["mu (written)", "update (written)"]
+    assert "lr" in numbers.values()
+
+
+def test_the_option_that_caps_the_state_is_named():
+    lora = {"A": torch.zeros(8, 200)}
+    report = oc.explain(oc.optimizers.soap(**EAGER), lora)
+    capped = oc.explain(oc.optimizers.soap(max_precond_dim=8, **EAGER), lora)
+    (note,) = report.notes
+    assert f"max_precond_dim=8 it would take {size(capped.cost.state_bytes)}." in note
+    assert not capped.notes
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({"least": 4}, "least=51"), ({"full": True}, "full=False"), ({"past": 32}, "past=8")],
+)
+def test_any_rules_cap_is_found(options, advice):
+    @oc.rule
+    def hoards(g, p, state, least=99, full=False, past=1):
+        oc.require(past > 0, "past must be above 0.")
+        if full or g.shape[0] >= least:
+            state.ema("outer", g[:, None] * g, 0.5)
+        return sum(state.ema(f"mu{at}", g, 0.5) for at in range(past))
+
+    (note,) = oc.explain(hoards(**options, **EAGER), [torch.zeros(50)]).notes
+    assert f"With {advice} it" in note
+
+
+@pytest.mark.parametrize(
+    ("count", "text"),
+    [
+        (0, "0 bytes"),
+        (1, "1 byte"),
+        (999, "999 bytes"),
+        (999_400, "999 kB"),
+        (999_600_000, "1 GB"),
+        (1_234_567, "1.23 MB"),
+        (2 * 10**15, "2,000 TB"),
+    ],
+)
+def test_sizes(count, text):
+    assert size(count) == text
 
 
 def test_adamw_moves_seven_tensors():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +16,8 @@ from opake_compile.cli import check, inputs
 from opake_compile.cli.models import MODELS
 from opake_compile.errors import UnfitLeaf
 from opake_compile.fronts.trees import listing
+from opake_compile.report.spelling import ERRORS
+from opake_compile.report.symbols import gist
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,7 +51,7 @@ def _list() -> None:
     for name, factory in inputs.BUILT_IN.items():
         own = list(inspect.signature(inspect.unwrap(factory)).parameters.values())[3:]
         arguments = ", ".join(str(p.replace(annotation=p.empty)) for p in own)
-        print(f"{name}({arguments})\n    {(factory.__doc__ or '').splitlines()[0]}")
+        print(f"{name}({arguments})\n    {gist(factory)}")
 
 
 def _explain(args: argparse.Namespace) -> None:
@@ -62,7 +66,7 @@ def _explain(args: argparse.Namespace) -> None:
         others = listing(name for name in params if name not in kept)
         report.notes.append(f"Left out, since the rule refuses their shapes: {others}.")
     if args.html:
-        args.html.write_text(report.to_html(), encoding="utf-8")
+        args.html.write_text(report.to_html(), "utf-8", ERRORS)
     if args.json not in (None, "-"):
         Path(args.json).write_text(report.to_json(), encoding="utf-8")
     print(report.to_json() if args.json == "-" else report.text() if args.full else report)
@@ -70,6 +74,9 @@ def _explain(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=ERRORS, line_buffering=True)
     parser = _parser()
     args, later = parser.parse_known_args(argv)  # options may follow a flag
     if later and (args.command == "list" or any(word.startswith("-") for word in later)):
@@ -87,6 +94,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             _explain(args)
             return 0
         return 0 if check.run(args.rule, inputs.options(args.options)) else 1
+    except BrokenPipeError:  # as under `head`. Python would flush once more at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (oc.ConfigurationError, oc.RuleError, oc.InputTypeError, OSError) as error:
         print("opake-compile:", " ".join(str(error).split()), file=sys.stderr)
         return 2

@@ -10,9 +10,9 @@ import torch
 
 import opake_compile as oc
 from opake_compile.cli import inputs
+from opake_compile.graph.equations import Printer
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.spec import Target
-from opake_compile.report.equations import Printer
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves
 from opake_compile.tracing.recipe import Hypers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from opake_compile.compiler.stages import after_the_sums, cut, source_of
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import host, marks, ops
 from opake_compile.graph.blocks import is_window
+from opake_compile.graph.equations import Printer
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.host import HostFunction, Number, Numbers, Source
 from opake_compile.graph.source import rule_error
@@ -135,6 +137,17 @@ class Program:
         sums = {str(node.kwargs["name"]): node for node in live if node.target is marks.global_sum}
         self.sums = {name: node.meta["line"] for name, node in sums.items()}
         self.sums_per_worker = {name for name, node in sums.items() if spec_of(node).per_worker}
+
+    @functools.cached_property
+    def condition(self) -> str:
+        """The steps that take it, such as `t % k == 0`. It is empty if all do."""
+        return Printer().condition(self.graph)
+
+    def title(self, stage: int) -> str:
+        """What a stage is called in reports and progress lines."""
+        dtype = str(self.target.param_dtype).removeprefix("torch.")
+        verb = "writes" if self.stages[stage].writes else "reads"
+        return f"{self.recipe.name} in {dtype}, stage {stage + 1} of {len(self.stages)} ({verb})"
 
     def plain_name(self, stored: str) -> str:
         """The name that a piece of state is stored under when it is not in 8 bits."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opake_compile.clipping.summary import ClippingSummary
+from opake_compile.graph.source import Line
 from opake_compile.report.graphs import Graph
 
 
@@ -14,9 +15,12 @@ class KernelInfo:
     """A piece of generated code.
 
     Attributes:
+        name: Its number, its stage, its leaves' sizes and, if not all do, the steps that run it.
         language: "C++", "Triton", or "Python" for the eager backend.
-        calls: How often a step calls it.
+        calls: How often a step calls it, at most.
         launches: On a GPU, how many device kernels those calls start; elsewhere, the calls.
+        leaves: The names of those that it runs on.
+        key: For each of its functions, what each pointer holds, in the names of the equations.
     """
 
     name: str
@@ -24,6 +28,8 @@ class KernelInfo:
     source: str
     calls: int = 0
     launches: int = 0
+    leaves: list[str] = field(default_factory=list)
+    key: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 class Listing(NamedTuple):
@@ -33,10 +39,14 @@ class Listing(NamedTuple):
     first_line: int
     text: str
 
+    def has(self, line: Line) -> bool:
+        """Whether a line is among its own."""
+        return line.file == self.file and 0 <= line.number - self.first_line < self.text.count("\n")
+
 
 @dataclass
 class BucketInfo:
-    """Leaves that step together."""
+    """Leaves that step together: at every step, or at those for which `condition` holds."""
 
     leaves: list[str]
     elements: int
@@ -44,10 +54,12 @@ class BucketInfo:
     device: str
     layout: str
     kernels: list[str]
+    condition: str = ""
 
     def __str__(self) -> str:
         size = f"{plural(len(self.leaves), 'leaf')}, {self.elements:,} × {self.dtype}"
-        return f"{size} on {self.device}, {self.layout}"
+        when = f", when {self.condition}" if self.condition else ""
+        return f"{size} on {self.device}, {self.layout}{when}"
 
 
 @dataclass
@@ -58,6 +70,8 @@ class Cost:
         bytes_moved: What the kernels read and write, with each operand counted once a stage.
         launches: On a CPU the calls of those kernels. On a GPU their launches, and those that add
             up the parts of global sums.
+        condition: The steps that cost this, if the rule tests the step.
+        steps: The first few of them.
     """
 
     state_bytes: int
@@ -66,13 +80,25 @@ class Cost:
     launches: int
     collectives: int
     uploads: int
+    condition: str = ""
+    steps: list[int] = field(default_factory=list)
+
+    @property
+    def examples(self) -> str:
+        """The first steps, in words."""
+        numbers = [*map(str, self.steps[:3]), *"…" * (len(self.steps) > 3)]
+        return f"step{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+
+    @property
+    def work(self) -> str:
+        """What a step does, in words."""
+        counts = {"kernel": self.kernels, "launch": self.launches, "collective": self.collectives}
+        each = ", ".join(plural(count, noun) for noun, count in counts.items())
+        when = f"when {self.condition} ({self.examples}), " if self.condition else ""
+        return f"{when}a step moves {size(self.bytes_moved)} with {each}"
 
     def __str__(self) -> str:
-        counts = {"kernel": self.kernels, "launch": self.launches, "collective": self.collectives}
-        return (
-            f"{size(self.state_bytes)} of state; a step moves {size(self.bytes_moved)} with "
-            + ", ".join(plural(count, noun) for noun, count in counts.items())
-        )
+        return f"{size(self.state_bytes)} of state; {self.work}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -81,10 +107,18 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else many}"
 
 
+def and_more(names: list[str]) -> str:
+    """The first name, and the number of the others."""
+    return repr(names[0]) + f" and {len(names) - 1:,} more" * (len(names) > 1)
+
+
 def size(count: float) -> str:
     """A number of bytes."""
-    power = min((len(str(int(count))) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+    rounded = int(float(f"{count:.3g}"))  # first, or 999.6 MB would be 1,000 MB
+    power = min((len(str(rounded)) - 1) // 3, 4)
+    if not power:
+        return plural(rounded, "byte")
+    return f"{rounded / 1000**power:,.15g} {'kMGT'[power - 1]}B"
 
 
 def clipping_facts(clipping: ClippingSummary) -> dict[str, str]:
@@ -116,6 +150,7 @@ class Contents:
 
     Attributes:
         graphs: One for each class of leaves that the rule treats in its own way.
+        costs: One for each kind of step, the most frequent first.
         shapes: Each leaf's, by name.
         backend: The one in use, which is not the one asked for if that cannot run.
         notes: What makes the step slower, or its state larger, than it could be.
@@ -131,9 +166,14 @@ class Contents:
     graphs: list[Graph]
     buckets: list[BucketInfo]
     kernels: list[KernelInfo]
-    cost: Cost
+    costs: list[Cost]
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     backend: str = "inductor"
     notes: list[str] = field(default_factory=list)
     privacy: str | None = None
     clipping: ClippingSummary | None = None
+
+    @property
+    def cost(self) -> Cost:
+        """That of the most frequent kind of step."""
+        return self.costs[0]

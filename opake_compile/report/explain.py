@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -18,17 +17,18 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
 from opake_compile.graph.blocks import SMALL
-from opake_compile.report.contents import BucketInfo, Listing, plural, size
+from opake_compile.report.contents import BucketInfo, plural, size
 from opake_compile.report.graphs import Graph, describe_graph
+from opake_compile.report.listings import listings_of
 from opake_compile.report.report import Report
+from opake_compile.report.state_size import caps
+from opake_compile.report.steps import LAST_STEP, kinds_of_step
 from opake_compile.report.survey import Survey
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import Recipe, name_of_all
-
-_BRANCHES = "The rule tests the step. The cost adds up its branches, of which a step takes one."
+from opake_compile.tracing.recipe import name_of_all
 
 
 class _NeverStepped(CompiledOptimizer):
@@ -71,30 +71,40 @@ def explain(
             leaves.items[at] = leaf._replace(device=device)
     blank = [None] * len(everything)
     inputs = Inputs({GRAD: blank, PARAM: blank}, 0.0, hypers, StateColumns({}), 0)
-    schedule = Engine(recipe).schedule(leaves, inputs, Mode.IN_PLACE if inplace else Mode.PURE)
-    survey = Survey(schedule, Chain(recipe.options.backend))
-    # Building may have failed where writing the source does not.
-    chains = (survey.chain, optimizer._engine.chain)
+    engine = Engine(recipe)
+    schedule = engine.schedule(leaves, inputs, Mode.IN_PLACE if inplace else Mode.PURE)
+    kinds = kinds_of_step(schedule.buckets, hypers)
+    ranks = {b: at for at, kind in reversed(list(enumerate(kinds))) for b in kind.active}
+    ordered = sorted(schedule.buckets, key=lambda b: (b.indices[0], ranks.get(b, len(kinds))))
 
     of_program: dict[Program, Graph] = {}
-    buckets = []
-    for bucket in schedule.buckets:
+    for bucket in ordered:
         program, leaf = bucket.program, bucket.leaf
-        own = [names[index] for index in bucket.indices]
         if program not in of_program:
             of_program[program] = describe_graph(
                 program.recipe, hypers[leaf.group], leaf.shape, program.target, program.branch
             )
-        of_program[program].leaves += own
+        of_program[program].leaves += [names[index] for index in bucket.indices]
+    graphs = _merged(of_program.values())
+    survey = Survey(schedule, Chain(recipe.options.backend), kinds, of_program, names)
+    # Building may have failed where writing the source does not.
+    chains = (survey.chain, optimizer._engine.chain)
+
+    buckets = []
+    for bucket in ordered:
+        leaf, own = bucket.leaf, [names[index] for index in bucket.indices]
         dtype, kernels = str(leaf.dtype).removeprefix("torch."), list(survey.used_by[bucket])
         layout = f"a table of {plural(sum(bucket.rows(-1)), 'row')}"
         layout += "" if leaf.dense else ", copied in and out"
+        elements, condition = sum(bucket.elements), bucket.program.condition
         buckets.append(
-            BucketInfo(own, sum(bucket.elements), dtype, str(leaf.device), layout, kernels)
+            BucketInfo(own, elements, dtype, str(leaf.device), layout, kernels, condition)
         )
 
     shapes = {name: leaf.shape for name, leaf in zip(names, leaves.items, strict=True) if leaf}
-    plan, has_branches = recipe.options.privacy, any(p.answers for p in schedule.programs)
+    never = {bucket.program.condition: None for bucket in ordered if bucket not in ranks}
+    filled = [leaf for leaf in leaves.items if leaf and 0 not in leaf.shape]
+    plan = recipe.options.privacy
     widths = (
         sum(b.elements) * b.program.target.dtype.itemsize
         for b in schedule.buckets
@@ -105,20 +115,19 @@ def explain(
         arguments=_arguments(hypers),
         leaves=len(shapes),
         elements=sum(map(math.prod, shapes.values())),
-        listings=list(
-            {part: None for own in dict.fromkeys(hypers.recipes) for part in _listings(own)}
-        ),
-        graphs=_merged(of_program.values()),
+        listings=listings_of(hypers.recipes, graphs),
+        graphs=graphs,
         buckets=buckets,
         kernels=list(survey.kernels.values()),
         shapes=shapes,
         backend=max((chain.backend for chain in chains), key=BACKENDS.index),
         notes=[
             *{note: None for chain in chains for note in chain.notes},
-            *[_BRANCHES] * has_branches,
+            *(f"No step up to {LAST_STEP:,} has {condition}." for condition in never),
+            *caps(engine, filled, hypers, inplace),
             *dict.fromkeys(_left_as_floats(list(schedule.programs))),
         ],
-        cost=survey.cost,
+        costs=survey.costs,
         privacy=plan.describe(size(plan.noise.form.kept * sum(widths))) if plan else None,
         clipping=optimizer.clipping_summary() if hasattr(optimizer, "clipping_summary") else None,
     )
@@ -174,15 +183,3 @@ def _arguments(hypers: Hyperparameters) -> dict[str, str]:
 
 def _shown(value: Any) -> str:
     return "a tensor" if isinstance(value, torch.Tensor) else repr(value)
-
-
-def _listings(recipe: Recipe) -> Iterator[Listing]:
-    """The source of a rule, of its bases and of the user's passes."""
-    for function in filter(inspect.isfunction, (recipe.function, *recipe.options.passes)):
-        try:
-            lines, first = inspect.getsourcelines(function)
-        except OSError:  # typed at a prompt
-            continue
-        yield Listing(function.__code__.co_filename, first, "".join(lines))
-    for base in recipe.bases.values():
-        yield from _listings(base)

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 
 import torch.fx
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from opake_compile.compiler.program import build_graph
-from opake_compile.compiler.stages import cut
+from opake_compile.compiler.stages import Stage, cut
 from opake_compile.graph import marks
+from opake_compile.graph.equations import Equation, Printer
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.spec import Shape, Target
-from opake_compile.graph.walk import copy_into
+from opake_compile.graph.source import Line
+from opake_compile.graph.spec import Shape, Target, spec_of
+from opake_compile.graph.walk import ancestors, copy_into
 from opake_compile.passes import PASSES
-from opake_compile.report.equations import Equation, Printer
 from opake_compile.report.symbols import Symbol, gist, symbols_of
 from opake_compile.tracing.recipe import Hypers, Recipe
 
@@ -29,6 +31,8 @@ class Pass:
             and the result. An input's `node.meta["label"]` is its name in the equations.
         purpose: The first line of its docstring, or of its module's if it is built in.
         symbols: The inputs and functions that the rule's own arguments do not explain.
+        values: A hash of how each value is computed, whatever it is named.
+        hashes: Among those, that of each equation.
     """
 
     name: str
@@ -38,9 +42,22 @@ class Pass:
     graph_module: torch.fx.GraphModule = field(repr=False)
     purpose: str = ""
     symbols: list[Symbol] = field(default_factory=list)
+    values: frozenset[int] = field(default=frozenset(), repr=False)
+    hashes: dict[str, int] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.equations))
+
+    def beyond(self, others: list[Pass]) -> list[Equation]:
+        """The equations that none of some other branches has, under any names."""
+        return [
+            equation
+            for equation in self.equations
+            if not any(
+                str(equation) in other.hashes or self.hashes[str(equation)] in other.values
+                for other in others
+            )
+        ]
 
     def diff(self) -> list[tuple[str, Equation]]:
         """The equations, each "same", "added" or "changed", with the old ones among them.
@@ -68,11 +85,16 @@ class Pass:
 
 @dataclass
 class StageInfo:
-    """A sweep over the leaves. Only the last one writes."""
+    """A sweep over the leaves. Only the last one writes.
+
+    Attributes:
+        numbers: What it takes from the host's two arrays, by the place in them.
+    """
 
     reads: list[str]
     gives: list[str]
     writes: bool
+    numbers: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         verb = "writes" if self.writes else "gives"
@@ -86,6 +108,7 @@ class Graph:
     Attributes:
         equations: What runs: the last pass's, less the marks for loads, stores and the host.
         condition: The steps that take it, such as `t % k == 0`, if the rule tests the step.
+        tests: The lines of those tests.
     """
 
     leaves: list[str]
@@ -93,6 +116,7 @@ class Graph:
     stages: list[StageInfo]
     equations: list[Equation] = field(default_factory=list)
     condition: str = ""
+    tests: list[Line] = field(default_factory=list)
 
     @property
     def when(self) -> str:
@@ -107,6 +131,23 @@ def _module(graph: RuleGraph) -> torch.fx.GraphModule:
     state = {name: copies[node] for name, node in graph.writes.items()}
     fx.output({"state": state, "result": copies[graph.update]})
     return torch.fx.GraphModule({}, fx)
+
+
+def _hashes(
+    graph: RuleGraph, equations: list[Equation], printer: Printer
+) -> tuple[frozenset[int], dict[str, int]]:
+    """A pass's `values` and `hashes`. Branches differ in the places of the host's numbers."""
+    of: dict[Node, int] = {}
+    for node in graph.live():
+        details = {} if node.target is marks.scalar else node.kwargs
+        call = node.target, map_arg((node.args, details), of.__getitem__)
+        of[node] = hash(repr(node.meta["source"] if node.op == "placeholder" else call))
+    named = {printer.names[node]: of[node] for node in of if node in printer.shown}
+    results = (of[node] for node in (*graph.writes.values(), graph.update))
+    hashes = {
+        str(e): hash((e.name, next(results))) if e.result else named[e.name] for e in equations
+    }
+    return frozenset([*of.values(), *hashes.values()]), hashes
 
 
 def describe_graph(
@@ -128,7 +169,8 @@ def describe_graph(
             [e for e in before if str(e) not in new],
         )
         purpose, symbols = purposes.get(name, ""), symbols_of(graph, printer.names)
-        passes.append(Pass(name, now, added, removed, _module(graph), purpose, symbols))
+        hashes = _hashes(graph, now, printer)
+        passes.append(Pass(name, now, added, removed, _module(graph), purpose, symbols, *hashes))
 
     graph = build_graph(recipe, hypers, shape, target, observe, branch)
     titles = [equation.name for equation in passes[-1].equations if equation.result]
@@ -138,10 +180,18 @@ def describe_graph(
     def names(nodes: list[Node]) -> list[str]:
         return [stored.get(node) or printer.text(node) for node in nodes]
 
+    def numbers(stage: Stage) -> dict[str, str]:
+        nodes = ancestors(stage.outputs, stop=set(stage.inputs).__contains__)
+        scalars = [node for node in nodes if node.target is marks.scalar]
+        places = {(spec_of(n).dtype == torch.int64, n.kwargs["index"]): n for n in scalars}
+        return {
+            f"{'integers' if is_whole else 'scalars'}[{at}]": printer.text(node)[1:-1]
+            for (is_whole, at), node in sorted(places.items())
+        }
+
     stages = [
-        StageInfo(names(stage.inputs), names(stage.outputs), stage.writes)
+        StageInfo(names(stage.inputs), names(stage.outputs), stage.writes, numbers(stage))
         for stage in cut(graph, list(stored))
     ]
-    return Graph(
-        [], passes, stages, printer.equations(graph, plain=True), Printer().condition(graph)
-    )
+    equations, tests = printer.equations(graph, plain=True), [t.meta["line"] for t in graph.tests]
+    return Graph([], passes, stages, equations, Printer().condition(graph), tests)

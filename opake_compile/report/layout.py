@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pygraphviz
 
-from opake_compile.report.equations import Equation
+from opake_compile.graph.equations import Equation
 
 # In pixels, for the page's 12 px monospace.
 _CHARACTER, _LINE, _PADDING = 7.3, 15, 7

@@ -5,10 +5,13 @@ Users' text reaches it only through an escaping library, or as JSON that the scr
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import pygments
@@ -17,6 +20,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import CppLexer, PythonLexer
 from pygments.token import Comment, Keyword, Number, String, Text
 
+from opake_compile.graph.equations import Equation
 from opake_compile.graph.source import Line
 from opake_compile.report.contents import (
     Contents,
@@ -27,48 +31,47 @@ from opake_compile.report.contents import (
     plural,
     size,
 )
-from opake_compile.report.equations import Equation
-from opake_compile.report.graphs import Pass
+from opake_compile.report.graphs import Graph, Pass
 from opake_compile.report.layout import label, lay_out
 
 _COLOURED = (Keyword, String, Number, Comment)
 
 
-class _Sources:
-    """The listings, and an anchor for each line that an equation stems from."""
-
-    def __init__(self, report: Contents) -> None:
-        self.listings = list(report.listings)
-        equations = [e for g in report.graphs for step in g.passes for e in step.equations]
-        for line in sorted({equation.line for equation in equations if equation.line}):
-            if not self.anchor(line) and line.text:  # in a helper of the rule
-                self.listings.append(Listing(line.file, line.number, line.text + "\n"))
-
-    def anchor(self, line: Line | None) -> str:
-        for at, (file, first, text) in enumerate(self.listings):
-            if line and line.file == file and 0 <= line.number - first < text.count("\n"):
-                return f"source{at}-{line.number}"
-        return ""
-
-    def blocks(self) -> list[tuple[str, Markup]]:
-        return [
-            (
-                Path(file).name,
-                _highlight(
-                    textwrap.dedent(text),
-                    "Python",
-                    linespans=f"source{at}",
-                    linenos="inline",
-                    linenostart=first,
-                ),
-            )
-            for at, (file, first, text) in enumerate(self.listings)
+_BODIES = re.compile(
+    "|".join(
+        [
+            r"^\w+ = async_compile\.\w+\(.*?^'''.*?\n",  # a kernel in a module of Inductor's
+            r"^ *def call\(self.*?\n\n|^def call\(args.*?\n\n",
+            r"^static void cpp_\w+\(.*?^\}\n",
+            r"^@triton\.jit\ndef kernel\d+\(.*?(?=^\S|\Z)",
         ]
+    ),
+    re.DOTALL | re.MULTILINE,
+)
+
+
+class _Piece(NamedTuple):
+    """Some lines of a kernel's source."""
+
+    lines: range
+    code: Markup
+    is_helper: bool
+
+
+def _anchor(listings: list[Listing], line: Line | None) -> str:
+    found = (at for at, part in enumerate(listings) if line and part.has(line))
+    return next((f"source{at}-{line.number}" for at in found if line), "")
+
+
+def _sources(listings: list[Listing]) -> Iterator[tuple[str, Markup]]:
+    for at, (file, first, text) in enumerate(listings):
+        options = {"linespans": f"source{at}", "linenos": "inline", "linenostart": first}
+        yield Path(file).name, _highlight(textwrap.dedent(text), "Python", **options)
 
 
 def _highlight(code: str, language: str, **options: object) -> Markup:
     """Tokens that get no colour get no tag either, since kernels are most of the page's bytes."""
-    lexer = CppLexer() if language == "C++" else PythonLexer()
+    lexer = (CppLexer if language == "C++" else PythonLexer)(stripnl=False, ensurenl=False)
     tokens = [
         (next((kind for kind in _COLOURED if token in kind), Text), text)
         for token, text in lexer.get_tokens(code)
@@ -76,14 +79,23 @@ def _highlight(code: str, language: str, **options: object) -> Markup:
     return Markup(pygments.format(tokens, HtmlFormatter(**options)))
 
 
-def _kernel_code(kernel: KernelInfo) -> list[Markup]:
-    """The source. Of a module of Inductor's, the kernels and the function that calls them."""
-    call = re.search(r"^ *def call\(.*?\n\n", kernel.source, re.DOTALL | re.MULTILINE)
-    if not (call and re.search(r"^async_compile = ", kernel.source, re.MULTILINE)):
-        return [_highlight(kernel.source, kernel.language)]
-    bodies = re.findall(r"'''\n(.*?)'''", kernel.source, re.DOTALL)
-    host = _highlight(textwrap.dedent(call[0]), "Python")
-    return [*(_highlight(body, kernel.language) for body in bodies), host]
+def _pieces(kernel: KernelInfo) -> list[_Piece]:
+    """The whole source, cut into what does the rule's maths and the helpers around that."""
+    source, pieces, first = kernel.source, [], 1
+    runs: list[list[int]] = []
+    for body in _BODIES.finditer(source):
+        if runs and not source[runs[-1][1] : body.start()].strip():
+            runs[-1][1] = body.end()
+        else:
+            runs.append([*body.span()])
+    cuts = [0, *(at for run in runs or [[0, len(source)]] for at in run), len(source)]
+    for at, (start, end) in enumerate(itertools.pairwise(cuts)):
+        if text := source[start:end]:
+            lines = range(first, first := first + text.removesuffix("\n").count("\n") + 1)
+            is_wrapper = "async_compile" in source and 'extern "C"' not in text
+            code = _highlight(text, "Python" if is_wrapper else kernel.language)
+            pieces.append(_Piece(lines, code, at % 2 == 0))
+    return pieces
 
 
 def _legend(step: Pass) -> list[tuple[str, str]]:
@@ -96,25 +108,36 @@ def _legend(step: Pass) -> list[tuple[str, str]]:
 class _Data:
     """What the script shows. Passes and graphs have most parts in common, so each stands once."""
 
-    def __init__(self, sources: _Sources) -> None:
-        self._sources = sources
+    def __init__(self, report: Contents) -> None:
+        self._report = report
         self._index: dict[str, int] = {}
         self._parts: list[object] = []
+        self._graphs_of: dict[str, list[int]] = {}
+        for at, graph in enumerate(report.graphs):
+            for name in graph.leaves:
+                self._graphs_of.setdefault(name, []).append(at)
 
-    def of(self, report: Contents) -> dict[str, object]:
-        graphs = [
-            {
-                "passes": list(map(self._pass, graph.passes)),
-                "stages": self._shared(list(map(str, graph.stages))),
-            }
-            for graph in report.graphs
-        ]
-        numbered = reversed(list(enumerate(report.graphs)))  # a leaf leads to its first branch
-        graph_of = {name: at for at, graph in numbered for name in graph.leaves}
+    def whole(self) -> dict[str, object]:
+        report = self._report
+        graphs = list(map(self._graph, report.graphs))
+        kernels = {kernel.name: (at, {*kernel.leaves}) for at, kernel in enumerate(report.kernels)}
+        branches: dict[str, list[object]] = {}
+        for at, bucket in enumerate(report.buckets):
+            for name in bucket.leaves:
+                graph = next(
+                    number
+                    for number in self._graphs_of[name]
+                    if bucket.condition in report.graphs[number].condition.split(", or ")
+                )
+                own = [
+                    number
+                    for number, has in map(kernels.__getitem__, bucket.kernels)
+                    if name in has
+                ]
+                branches.setdefault(name, []).append({"graph": graph, "bucket": at, "kernels": own})
         leaves = [
-            (name, report.shapes.get(name), graph_of[name], at)
-            for at, bucket in enumerate(report.buckets)
-            for name in bucket.leaves
+            (name, shape, self._shared(branches.get(name, [])))
+            for name, shape in report.shapes.items()
         ]
         kinds = clipping_kinds(report.clipping) if report.clipping else {}
         clipped = [(name, self._shared(kind)) for kind, names in kinds.items() for name in names]
@@ -126,7 +149,24 @@ class _Data:
             self._parts.append(part)
         return at
 
-    def _pass(self, step: Pass) -> int:
+    def _graph(self, graph: Graph) -> dict[str, object]:
+        """A leaf's usual branch is held against all its others, and those against the usual one."""
+        siblings = self._graphs_of[graph.leaves[0]]
+        usual, *rare = (self._report.graphs[at] for at in siblings)
+        others = rare if graph is usual else [usual]
+        passes = []
+        for step in graph.passes:
+            alike = [p for other in others for p in other.passes if p.name == step.name]
+            passes.append(self._pass(step, step.beyond(alike) if alike else []))
+        return {
+            "passes": passes,
+            "stages": self._shared(list(map(str, graph.stages))),
+            "condition": graph.condition,
+            "siblings": siblings,
+            "tests": [*filter(None, (_anchor(self._report.listings, t) for t in graph.tests))],
+        }
+
+    def _pass(self, step: Pass, own: list[Equation]) -> int:
         rows = step.diff()
         drawn = [equation for status, equation in rows if status != "replaced"]
         return self._shared(
@@ -134,27 +174,26 @@ class _Data:
                 "name": step.name,
                 "purpose": step.purpose,
                 "changes": bool(step.added or step.removed),
-                "rows": [self._row(status, equation) for status, equation in rows],
+                "rows": [self._row(status, equation, equation in own) for status, equation in rows],
                 "symbols": self._shared(_legend(step)),
                 "layout": self._shared(lay_out(drawn)._asdict()),
             }
         )
 
-    def _row(self, status: str, equation: Equation) -> int:
+    def _row(self, status: str, equation: Equation, is_own: bool) -> int:
         return self._shared(
             {
                 "status": status,
-                "kinds": " host" * equation.host + " result" * equation.result,
+                "kinds": " host" * equation.host + " result" * equation.result + " own" * is_own,
                 "text": str(equation),
                 "label": label(equation),
-                "line": self._sources.anchor(equation.line),
+                "line": _anchor(self._report.listings, equation.line),
             }
         )
 
 
-def render(report: Contents) -> str:
-    """The page."""
-    sources = _Sources(report)
+def render(report: Contents, summary: str) -> str:
+    """The page. The summary is for a reader without JavaScript."""
 
     def by_shape(names: list[str]) -> dict[tuple[int, ...] | None, list[str]]:
         groups: dict[tuple[int, ...] | None, list[str]] = {}
@@ -168,10 +207,11 @@ def render(report: Contents) -> str:
         .get_template("page.html")
         .render(
             report=report,
-            data=_Data(sources).of(report),
-            sources=sources,
+            summary=summary,
+            data=_Data(report).whole(),
+            sources=_sources(report.listings),
             kernel_at={kernel.name: at for at, kernel in enumerate(report.kernels)},
-            kernel_code=_kernel_code,
+            pieces=_pieces,
             by_shape=by_shape,
             clipping_facts=clipping_facts,
             plural=plural,

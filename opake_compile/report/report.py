@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import os
+import sys
 import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -14,8 +15,16 @@ from typing import Any
 from opake_compile.clipping.summary import ClippingSummary
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.trees import listing
-from opake_compile.report.contents import Contents, clipping_facts, clipping_kinds, plural
+from opake_compile.report.contents import (
+    Contents,
+    and_more,
+    clipping_facts,
+    clipping_kinds,
+    plural,
+    size,
+)
 from opake_compile.report.graphs import Graph, Pass
+from opake_compile.report.spelling import ERRORS, spell_for
 
 _SIGNS = {"same": " ", "added": "+", "changed": "+", "removed": "-", "replaced": "-"}
 
@@ -46,10 +55,7 @@ def _clipping(clipping: ClippingSummary) -> list[str]:
         f"{title}: {text}".replace("\n", "\n    ")
         for title, text in clipping_facts(clipping).items()
     ]
-    kinds = [
-        f"{names[0]!r}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: {kind}"
-        for kind, names in clipping_kinds(clipping).items()
-    ]
+    kinds = [f"{and_more(names)}: {kind}" for kind, names in clipping_kinds(clipping).items()]
     return [_wrapped(line) for line in "\n".join([*facts, *_at_most(8, kinds)]).splitlines()]
 
 
@@ -67,6 +73,9 @@ class Report(Contents):
         return self.graphs[0].passes if self.graphs else []
 
     def __repr__(self) -> str:
+        return spell_for(sys.stdout, self._summary())
+
+    def _summary(self) -> str:
         arguments = ", ".join(f"{k}={v}" for k, v in self.arguments.items() if v != "None")
         parts = [
             _wrapped(f"{self.rule}({arguments})"),
@@ -92,7 +101,7 @@ class Report(Contents):
                 _wrapped(f"Passes: {', '.join(changes)}"),
                 _section("Stages", stages),
             ]
-        parts += [_section("Buckets", _at_most(4, self.buckets)), _section("Cost", [self.cost])]
+        parts += [_section("Buckets", _at_most(4, self.buckets)), self._costs(6)]
         if self.clipping:
             parts.append(_section("Clipping", _clipping(self.clipping)))
         if self.privacy:
@@ -100,6 +109,12 @@ class Report(Contents):
         if self.notes:
             parts.append(_section("Notes", map(_wrapped, self.notes)))
         return "\n".join(parts)
+
+    def _costs(self, most: int) -> str:
+        if not self.cost.condition:
+            return _section("Cost", [self.cost])
+        each = _at_most(most, [_wrapped(cost.work) for cost in self.costs])
+        return _section("Cost", [f"{size(self.cost.state_bytes)} of state", *each])
 
     def _other_branches(self, first: Graph) -> list[str]:
         """What the first leaf runs at other steps. The equations shown already are left out."""
@@ -119,7 +134,8 @@ class Report(Contents):
 
     def text(self) -> str:
         """Everything: the source, the graph after each pass, stages, buckets and kernels."""
-        parts = [str(self), _section("Source", [self.source])]
+        parts = [self._summary(), _section("Source", [self.source])]
+        parts += [self._costs(len(self.costs))] * (len(self.costs) > 6)
         for graph in self.graphs:
             parts.append(f"Graph for {listing(graph.leaves)}{graph.when}")
             for step in graph.passes:
@@ -136,7 +152,13 @@ class Report(Contents):
         ]
         for kind, names in clipping_kinds(self.clipping).items() if self.clipping else ():
             parts.append(_section(f"Clipping: {kind}", map(self._leaf, names)))
-        parts += [_section(f"{k.name} ({k.language})", [k.source]) for k in self.kernels]
+        for kernel in self.kernels:
+            key = [
+                _section(function, (f"{name}: {held}" for name, held in own.items()))
+                for function, own in kernel.key.items()
+            ]
+            lines = [f"For {listing(kernel.leaves)}", *key, kernel.source]
+            parts.append(_section(f"{kernel.name} ({kernel.language})", lines))
         return "\n\n".join(parts)
 
     def to_json(self) -> str:
@@ -163,7 +185,9 @@ class Report(Contents):
         keys = "rule arguments leaves elements source shapes backend notes privacy"
         head = {key: getattr(self, key) for key in keys.split()}
         head["clipping"] = self.clipping and asdict(self.clipping)
-        tables = {key: list(map(asdict, getattr(self, key))) for key in ("buckets", "kernels")}
+        tables = {
+            key: list(map(asdict, getattr(self, key))) for key in ("buckets", "kernels", "costs")
+        }
         return json.dumps({**head, "graphs": graphs, **tables, "cost": asdict(self.cost)}, indent=1)
 
     def to_html(self) -> str:
@@ -174,7 +198,7 @@ class Report(Contents):
             raise ConfigurationError(
                 f"The page needs {error.name}. Install the `html` extra."
             ) from None
-        return render(self)
+        return render(self, self._summary())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as .html, .json or .txt, by the suffix of the path."""
@@ -183,7 +207,7 @@ class Report(Contents):
             raise ConfigurationError(
                 f"The path must end in {', '.join(writers)}; got {str(path)!r}."
             )
-        Path(path).write_text(writers[Path(path).suffix](), encoding="utf-8")
+        Path(path).write_text(writers[Path(path).suffix](), "utf-8", ERRORS)
 
     def _repr_html_(self) -> str:
         page = html.escape(self.to_html())

@@ -1,54 +1,171 @@
-"""What a schedule does in one step, read off its entries. Nothing is built or run."""
+"""What a schedule does in each kind of step, read off its entries. Nothing is built or run."""
 
 from __future__ import annotations
 
+import collections
 import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 from opake_compile.backends.chain import Chain
-from opake_compile.backends.table import Table
-from opake_compile.report.contents import Cost, KernelInfo
+from opake_compile.backends.inductor import Assignment
+from opake_compile.backends.table import Listing, Table
+from opake_compile.compiler.program import Program
+from opake_compile.report import pointers
+from opake_compile.report.contents import Cost, KernelInfo, and_more, plural
+from opake_compile.report.graphs import Graph
+from opake_compile.report.state_size import state_bytes
+from opake_compile.report.steps import Kind
 from opake_compile.runtime import whole_leaves
 from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.exchanges import Exchange
 from opake_compile.runtime.schedule import Schedule
-from opake_compile.runtime.state import shaped
+
+
+class _Use(NamedTuple):
+    """Some leaves of a bucket, and the code that runs one stage for them.
+
+    Attributes:
+        each: It is called for each leaf, and not once for the table.
+    """
+
+    bucket: Bucket
+    stage: int
+    places: set[int]
+    listing: Listing
+    each: bool
+    key: pointers.Key
 
 
 class Survey:
-    """The kernels and the cost of a schedule.
+    """The kernels and the costs of a schedule.
 
     Attributes:
         kernels: By their source.
         used_by: The names of each bucket's kernels.
+        costs: One for each kind of step.
     """
 
-    def __init__(self, schedule: Schedule, chain: Chain) -> None:
-        self.chain = chain
-        self.kernels: dict[str, KernelInfo] = {}
+    def __init__(
+        self,
+        schedule: Schedule,
+        chain: Chain,
+        kinds: list[Kind],
+        graphs: Mapping[Program, Graph],
+        names: list[str],
+    ) -> None:
+        self.chain, self._schedule, self._names = chain, schedule, names
+        self._uses = [
+            use
+            for entry in schedule.stages
+            for use in self._uses_of(entry.operands.bucket, entry.stage, graphs)
+        ]
+        by_source: dict[str, list[_Use]] = {}
+        for use in self._uses:
+            by_source.setdefault(use.listing.source, []).append(use)
+        self.kernels = {
+            source: self._kernel(number, uses)
+            for number, (source, uses) in enumerate(by_source.items(), 1)
+        }
         self.used_by: dict[Bucket, dict[str, None]] = {bucket: {} for bucket in schedule.buckets}
-        moved = 0
-        for entry in schedule.stages:
-            bucket = entry.operands.bucket
-            table = bucket.tables[entry.stage]
-            moved += _bytes_moved(table)
-            for language, source, calls, launches in chain.listings(table):
-                name = f"kernel {len(self.kernels) + 1}: {table.kernel.name}"
-                kernel = self.kernels.setdefault(source, KernelInfo(name, language, source))
-                kernel.calls += calls
-                kernel.launches += launches
-                self.used_by[bucket][kernel.name] = None
-        exchanges = [entry for entry in schedule.reads if isinstance(entry, Exchange)]
-        self.cost = Cost(
-            _state_bytes(schedule),
-            moved,
-            len(self.kernels),
-            sum(k.launches for k in self.kernels.values()) + sum(e.launches for e in exchanges),
+        for use in self._uses:
+            self.used_by[use.bucket][self.kernels[use.listing.source].name] = None
+        self._state_bytes = state_bytes(
+            {
+                index: (leaf, bucket.program)
+                for bucket in schedule.buckets
+                for index in bucket.indices
+                if (leaf := schedule.leaves.items[index])
+            }.values()
+        )
+        self.costs = list(map(self._cost, kinds))
+
+    def _uses_of(
+        self, bucket: Bucket, stage: int, graphs: Mapping[Program, Graph]
+    ) -> Iterator[_Use]:
+        table, names = bucket.tables[stage], graphs[bucket.program].stages[stage]
+        listings = self.chain.listings(table)
+        if listings and listings[0].language == "Python":
+            key = pointers.key_of(table.kernel, None, names, True)
+            yield _Use(bucket, stage, set(range(len(table.sizes))), listings[0], True, key)
+            return
+        found = Assignment(table)
+        served = [(code, {c.leaf for c in chunks}, False) for code, chunks in found.tables.items()]
+        served += [(code, set(leaves), True) for code, leaves in found.libraries.items()]
+        for listing, (code, places, each) in zip(listings, served, strict=True):
+            key = pointers.key_of(table.kernel, code, names, each)
+            yield _Use(bucket, stage, places, listing, each, key)
+
+    def _kernel(self, number: int, uses: list[_Use]) -> KernelInfo:
+        shapes = {
+            self._names[use.bucket.indices[at]]: use.bucket.leaves[at].shape
+            for use in uses
+            for at in sorted(use.places)
+        }
+        ordered = sorted(set(shapes.values()), key=lambda shape: (math.prod(shape), shape))
+        least, most = ordered[0], ordered[-1]
+        sizes = f"of shape {least}" if least == most else f"of shapes {least} to {most}"
+        stages = dict.fromkeys(use.bucket.program.title(use.stage) for use in uses)
+        # Code that every branch of its leaves runs has no condition worth naming.
+        ours = {use.bucket for use in uses}
+        indices = {use.bucket.indices[at] for use in uses for at in use.places}
+        conditions = dict.fromkeys(use.bucket.program.condition for use in uses)
+        is_always = all(b in ours for b in self._schedule.buckets if indices & {*b.indices})
+        when = "" if is_always or "" in conditions else f", when {', or '.join(conditions)}"
+        name = f"kernel {number}: {' or '.join(stages)}, on {plural(len(shapes), 'leaf')} {sizes}"
+        language, source, *_ = uses[0].listing
+        kernel = KernelInfo(name + when, language, source, leaves=list(shapes))
+        for use in uses:
+            pointers.merge(kernel.key, use.key)
+        return kernel
+
+    def _cost(self, kind: Kind) -> Cost:
+        schedule, active = self._schedule, kind.active
+        calls, launches = collections.Counter[str](), collections.Counter[str]()
+        for bucket, _, places, listing, each, _ in self._uses:
+            count = len(places & active.get(bucket, set())) if each else bucket in active
+            if count:
+                calls[listing.source] += count
+                launches[listing.source] += count * listing.launches // listing.calls
+        for source, kernel in self.kernels.items():
+            kernel.calls = max(kernel.calls, calls[source])
+            kernel.launches = max(kernel.launches, launches[source])
+        exchanges = [
+            replace(
+                entry,
+                shard_sums=[out for out in entry.shard_sums if out.operands.bucket in active],
+                means=[out for out in entry.means if out.operands.bucket in active],
+            )
+            for entry in schedule.reads
+            if isinstance(entry, Exchange)
+        ]
+        return Cost(
+            self._state_bytes,
+            sum(
+                _bytes_moved(table, active[bucket]) for bucket in active for table in bucket.tables
+            ),
+            len(calls),
+            launches.total() + sum(entry.launches for entry in exchanges),
             sum(entry.collectives for entry in exchanges) + whole_leaves.collectives(schedule),
             len(schedule.arguments),
+            condition := self._condition(kind),
+            kind.steps if condition else [],
         )
 
+    def _condition(self, kind: Kind) -> str:
+        """Leaves are named if they differ, as groups with their own periods do."""
+        leaves: dict[str, list[str]] = {}
+        for bucket, places in kind.active.items():
+            if bucket.program.condition:
+                own = leaves.setdefault(bucket.program.condition, [])
+                own += [self._names[bucket.indices[at]] for at in sorted(places)]
+        if len(leaves) < 2:
+            return "".join(leaves)
+        return "; ".join(f"{condition} for {and_more(own)}" for condition, own in leaves.items())
 
-def _bytes_moved(table: Table) -> int:
+
+def _bytes_moved(table: Table, places: set[int]) -> int:
     """Of the leaves' own tensors. Numbers from the host, sums and noise are left out."""
     kernel = table.kernel
     uses = [
@@ -57,15 +174,6 @@ def _bytes_moved(table: Table) -> int:
         if kernel.bindings[at].source[0] not in ("scalars", "integers", "place", "total", "part")
         and not kernel.operands[at].drawn
     ]
-    return sum(math.prod(o.shape(sizes)) * o.dtype.itemsize for o in uses for sizes in table.sizes)
-
-
-def _state_bytes(schedule: Schedule) -> int:
-    sizes = {
-        (index, name): math.prod(shaped(leaf, slot.spec, bucket.workers)[0]) * slot.dtype.itemsize
-        for bucket in schedule.buckets
-        for index in bucket.indices
-        for name, slot in bucket.program.slots.items()
-        if (leaf := schedule.leaves.items[index]) and not slot.spec.host
-    }
-    return sum(sizes.values())
+    return sum(
+        math.prod(o.shape(table.sizes[at])) * o.dtype.itemsize for o in uses for at in places
+    )

@@ -66,7 +66,7 @@ class Printer:
         self.names: dict[Node, str] = {}
         self._plain = False
         self._needs: list[str] = []
-        self._shown: set[Node] = set()
+        self.shown: set[Node] = set()
         self._results: dict[str | None, tuple[Node, Line | None]] = {}
 
     def equations(self, graph: RuleGraph, plain: bool = False) -> list[Equation]:
@@ -85,7 +85,7 @@ class Printer:
                 uses.update(_operands(node))
         nodes = [node for node in nodes if uses[node] or node.target is marks.global_sum]
         self._name([node for node in nodes if _wants_a_name(node, uses[node])])
-        named = [n for n in nodes if n in self._shown and n.op != "placeholder"]
+        named = [n for n in nodes if n in self.shown and n.op != "placeholder"]
         lines = [self._line(graph, name) for name in (*graph.writes, None)]
         return [self._equation(self.names[n], n, n.meta["line"], False) for n in named] + [
             self._equation(name, node, line, True)
@@ -121,7 +121,7 @@ class Printer:
         return line
 
     def _name(self, nodes: list[Node]) -> None:
-        self._shown = set(nodes)
+        self.shown = set(nodes)
         taken: dict[str, Node] = {}
         for node in sorted(nodes, key=lambda n: (n.op != "placeholder", n not in self.names)):
             label = node.meta.get("label")
@@ -142,7 +142,7 @@ class Printer:
     def _term(self, arg: Any) -> tuple[str, int]:
         """The text of an argument, and how tightly it binds."""
         if isinstance(arg, Node):
-            if arg not in self._shown:
+            if arg not in self.shown:
                 return self._call(arg)
             self._needs.append(self.names[arg])
             return self.names[arg], _ATOM
