@@ -93,6 +93,9 @@ def like(label: str, template: Any, value: Any) -> Any:
         raise CheckpointError(
             f"{label} must have shape {tuple(template.shape)}; the checkpoint has {found_shape}."
         )
+    if value.is_floating_point() and not template.is_floating_point() and not value.is_meta:
+        whole = value.to(template.dtype)  # a count, which was once kept in floats
+        value = whole if template.dtype != torch.int8 and bool((whole == value).all()) else value
     fits = value.is_floating_point() == template.is_floating_point() and not value.is_complex()
     if not fits or value.layout != torch.strided or (value.is_meta and not template.is_meta):
         raise CheckpointError(

@@ -29,13 +29,14 @@ class Probe:
         self.recipe = recipe
         self._graphs: dict[Any, tuple[HostFunction, list[float], set[str]]] = {}
 
-    def _honoured(self, hypers: Hypers, shape: Shape) -> set[str]:
+    def _honoured(self, hypers: Hypers, shape: Shape, at_call: bool) -> set[str]:
         key = (repr(hypers.structure), shape)
         if key in self._graphs:
             guards, expected, honoured = self._graphs[key]
             if guards(hypers.readable | size_inputs(shape)) == expected:
                 return honoured
-        graphs = trace(self.recipe, hypers, shape, Target(workers=self.recipe.options.worker_count))
+        target = Target(workers=self.recipe.options.worker_count)
+        graphs = trace(self.recipe, hypers, shape, target, at_call)
         tested = {node: value for graph in graphs for node, value in graph.guards.items()}
         honoured = {option for graph in graphs for option in graph.honoured}
         self._graphs[key] = HostFunction(list(tested)), list(tested.values()), honoured
@@ -58,7 +59,7 @@ class Probe:
             if found is not None and wanted <= found:
                 break
             with contextlib.suppress(RuleError, UnfitLeaf):
-                found = self._honoured(hypers, shape) | (found or set())
+                found = self._honoured(hypers, shape, honoured is None) | (found or set())
         if found is not None and wanted - found:
             option = min(wanted - found)
             raise ConfigurationError(

@@ -30,10 +30,11 @@ def sgd(
         message = (
             f"nesterov needs momentum above 0 and dampening 0; got {momentum} and {dampening}."
         )
-        oc.require((momentum > 0) & (dampening == 0), message)
+        oc.require((momentum > 0) & (dampening == 0), message, at_call=True)
     u = g = (-g if maximize else g) + weight_decay * p
     if momentum > 0:
-        u = momentum * state.read("trace") + torch.where(state.step == 1, 1.0, 1 - dampening) * g
+        weight = torch.where(state.is_new("trace"), 1.0, 1 - dampening)
+        u = momentum * state.read("trace") + weight * g
         state.write("trace", u)
         u = g + momentum * u if nesterov else u
     return -lr * oc.direction(u)

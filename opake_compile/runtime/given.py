@@ -31,6 +31,7 @@ def start_state(bucket: Bucket, inputs: Inputs, active: Sequence[int]) -> None:
                 start = initial_state(bucket.program, name, leaf, param, hypers, bucket.workers)
                 if value is None:
                     inputs.state.put(name, [index], [start])
+                    inputs.state.started.setdefault(name, set()).add(index)
                 elif isinstance(start, Tensor) and start.requires_grad:
                     # `init` keeps no history, so the path from the parameters is joined up here.
                     inputs.state.put(name, [index], [value + (start - start.detach())])

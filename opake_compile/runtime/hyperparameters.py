@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opake_compile.graph.host import Number, Source
+from opake_compile.tracing.outside import OUTSIDE, outside_of
 from opake_compile.tracing.recipe import Hypers, Recipe
 
 Group = Mapping[str, Any]
@@ -82,8 +83,9 @@ class Hyperparameters:
             getters = {recipe: operator.itemgetter(*recipe.addresses) for recipe in recipes}
             self._getters = [getters[recipe] for recipe in recipes]
             self._keys = list({key: None for recipe in getters for key in recipe.addresses})
+            self._outsides = list(filter(None, map(outside_of, getters)))
         else:
-            self._getters, self._keys = last._getters, last._keys
+            self._getters, self._keys, self._outsides = last._getters, last._keys, last._outsides
         self._settings: dict[str, _Setting] = {}
         self.numbers: dict[Source, list[Number]] = {}
         self.readable: dict[Source, list[Number]] = {}
@@ -95,9 +97,17 @@ class Hyperparameters:
             self.numbers.update(setting.numbers)
             self.readable.update(setting.readable)
         self.structure = tuple([setting.structure for setting in self._settings.values()])
+        self._version = self._look_outside()
+        if self._version:  # graphs from before the first change have no guard on it
+            self.readable[OUTSIDE] = [self._version] * len(recipes)
+            self.structure += (OUTSIDE,)
         is_frozen = all(setting.given for setting in self._settings.values())
         self._given = self._all_of(groups) if is_frozen else None
         self._by_group: dict[int, Hypers] = {}
+
+    def _look_outside(self) -> int:
+        """A number that rises whenever a global or a closure of one of the rules changes."""
+        return sum([outside.version() for outside in self._outsides])
 
     def _all_of(self, groups: Sequence[Group]) -> list[Any]:
         return list(itertools.chain.from_iterable(map(operator.call, self._getters, groups)))
@@ -105,7 +115,8 @@ class Hyperparameters:
     def at(self, groups: Sequence[Group], step: int) -> Hyperparameters:
         """The hyper-parameters of as many groups, with the same rules, at another step."""
         if self._given and all(map(operator.is_, self._all_of(groups), self._given)):
-            return self
+            if not self._outsides or self._look_outside() == self._version:
+                return self
         return Hyperparameters(self.recipes, groups, step, self)
 
     def __len__(self) -> int:
@@ -115,5 +126,9 @@ class Hyperparameters:
         if group not in self._by_group:
             recipe = self.recipes[group]
             values = {key: self._settings[key].values[group] for key in recipe.addresses}
-            self._by_group[group] = recipe.resolve(values, 0)
+            hypers = recipe.resolve(values, 0)
+            if self._version:
+                hypers.readable[OUTSIDE] = self._version
+                hypers = hypers._replace(structure=(*hypers.structure, OUTSIDE))
+            self._by_group[group] = hypers
         return self._by_group[group]

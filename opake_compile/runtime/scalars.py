@@ -85,6 +85,12 @@ class Scalars:
             self._places[source] = bucket.arguments.reserve(words), words, width, dtype
         self._host: dict[Source, np.ndarray] = {}
         self._uses_sigma = _SIGMA in self._program.numbers.sources
+        program = self._program
+        self._asked = [
+            (("new", slot.encodes or name), program.stored_name[name])
+            for name, slot in program.graph.slots.items()
+            if ("new", slot.encodes or name) in program.numbers.sources
+        ]
         self._for: tuple[Hyperparameters | None, Any] = None, None
         self._settings: dict[Source, Numbers] = {}
         self._numbers: list[Any] = []
@@ -118,6 +124,10 @@ class Scalars:
         if self._uses_sigma:
             sigma = inputs.sigma
             given[_SIGMA] = gather(pick(sigma)) if isinstance(sigma, list) else sigma
+        for source, name in self._asked:
+            started = inputs.state.started.get(name)
+            indices = own(self._bucket.indices) if started else ()
+            given[source] = gather([int(at in started) for at in indices]) if started else 0
         for name, source in program.host_sources:
             is_shared = program.slots[name].shared
             given[source] = gather(

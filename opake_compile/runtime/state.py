@@ -27,11 +27,13 @@ class StateColumns:
         columns: For "step" and each name of state, an entry for each leaf: a tensor, a number,
             or `None` where there is none yet.
         changed: The names in which an entry was replaced.
+        started: By name, the leaves whose entry this step has made.
     """
 
     def __init__(self, columns: dict[str, list[Any]]) -> None:
         self.columns = columns
         self.changed: set[str] = set()
+        self.started: dict[str, set[int]] = {}
 
     def column(self, name: str) -> list[Any]:
         """A column, made if it is new."""

@@ -34,11 +34,15 @@ class Tracer:
     Attributes:
         specs: The specs of the state, as far as earlier runs have found them.
         guess: The spec to assume for other state that is read before it is written.
+        at_call: It checks the arguments of a call, and not what the groups hold in a run.
         unstarted: The states that were read with no `init`.
     """
 
-    def __init__(self, graph: RuleGraph, specs: dict[str, Spec], guess: Spec) -> None:
+    def __init__(
+        self, graph: RuleGraph, specs: dict[str, Spec], guess: Spec, at_call: bool
+    ) -> None:
         self.graph = graph
+        self.at_call = at_call
         self.specs = specs
         self.guess = guess
         self.scopes: list[Scope] = []
@@ -64,18 +68,25 @@ class Tracer:
         return x
 
 
-def require(condition: Any, message: str) -> None:
+def require(condition: Any, message: str, *, at_call: bool = False) -> None:
     """Raise `ConfigurationError(message)` unless a condition on hyper-parameters or shapes holds.
 
-    It is checked again whenever they change. A number that lives on an accelerator is not
-    checked, since that would stall the device.
+    It is checked again whenever they change, unless `at_call` confines it to the rule's own
+    arguments. A number that lives on an accelerator is not checked, since that would stall the
+    device.
     """
+    tracer = ACTIVE.get()
+    if at_call and tracer is not None and not tracer.at_call:
+        return
     if isinstance(condition, Value) and condition.node.meta.get("number") is None:
         inputs = [n for n in ancestors([condition.node]) if n.op == "placeholder"]
         if all(node.meta["source"][0] in ("hyper", "size") for node in inputs):
             return
-    if not condition:
-        tracer = ACTIVE.get()
+    branches = set(tracer.graph.guards) if tracer else set()
+    holds = bool(condition)
+    for guard in tracer.graph.guards.keys() - branches if tracer else ():
+        guard.meta["required"] = True
+    if not holds:
         saw_shape = tracer is not None and tracer.graph.shape_use > ShapeUse.NONE
         raise (UnfitLeaf if saw_shape else ConfigurationError)(message)
 

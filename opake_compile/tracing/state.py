@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
-from opake_compile.graph.spec import NUMBER, Spec, Target
+from opake_compile.graph.spec import INTEGER, NUMBER, Spec, Target
 from opake_compile.graph.sums import Use
 from opake_compile.graph.value import Value
 from opake_compile.tracing.context import Scope, Tracer, as_tensor, require
@@ -51,6 +52,17 @@ class RuleState:
         if old.spec.host:
             return as_tensor(old)
         return as_tensor(self._graph.mark(marks.previous, old, name=self._prefix + name))
+
+    def is_new(self, name: str) -> Tensor:
+        """Whether `read(name)` gives `init`, as it does again after the state was removed.
+
+        It is for `torch.where`, and not for an `if`.
+        """
+        graph = self._graph
+        is_made = graph.input("new", self._prefix + name, NUMBER, f"{name}_is_new") > 0
+        if graph.target.in_place and not graph.target.skip_nonfinite:
+            return as_tensor(is_made)
+        return as_tensor(is_made | (graph.step == 1))  # `init`, or a skipped step, has made it
 
     def write(self, name: str, value: Any, *, publish: bool = False) -> None:
         """Set this step's value. With `publish`, `eval()` puts it in the parameter's place."""
@@ -175,6 +187,10 @@ class RuleState:
             )
         if isinstance(init, Value) and not init.spec.host and (guess.host or init.spec.shape):
             guess = replace(init.spec, per_worker=False)
+        elif guess.host and isinstance(init, int) and name not in self._tracer.specs:
+            # As in torch, it takes the dtype of what it meets.
+            kind = Spec(dtype=torch.bool, host=True) if isinstance(init, bool) else INTEGER
+            return graph.declare(name, kind, init)
         return graph.declare(
             name, self._tracer.specs.get(name, stored_spec(guess, graph.target)), init
         )

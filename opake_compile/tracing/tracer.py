@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,12 +25,11 @@ from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Tar
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
 from opake_compile.tracing.context import ACTIVE, Tracer
+from opake_compile.tracing.outside import OUTSIDE, outside_of
+from opake_compile.tracing.python import traceable_python
 from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers, Recipe, is_integer
 from opake_compile.tracing.state import run_rule, stored_spec
 
-_MATH_NAMES = "sqrt exp expm1 log log1p log2 log10 sin cos tan tanh pow"
-_MATH = {name: name for name in _MATH_NAMES.split()} | {"atan": "arctan", "fabs": "abs"}
-_MATH_LOCK = threading.RLock()
 _MOST_ROUNDS = 8
 _MOST_BRANCHES = 32
 _STEPS_TRIED = 4096
@@ -65,31 +62,6 @@ def _with_inputs(graph: RuleGraph, recipe: Recipe, hypers: Hypers) -> Recipe:
     return rebuild(recipe, ())
 
 
-def _traceable(original: Callable[..., float], name: str) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def function(*args: Any) -> Any:
-        if not any(isinstance(arg, Value) for arg in args):
-            return original(*args)
-        if name == "log" and len(args) == 2:
-            return function(args[0]) / function(args[1])
-        return args[0] ** args[1] if name == "pow" else getattr(args[0], name)()
-
-    return function
-
-
-@contextlib.contextmanager
-def _traceable_math(namespace: dict[str, Any]) -> Iterator[None]:
-    """Let `math.sqrt` and its kin take stand-ins, also where the rule imported them by name."""
-    with _MATH_LOCK, contextlib.ExitStack() as undo:
-        for name, method in _MATH.items():
-            original = getattr(math, name)
-            for space in (vars(math), namespace):
-                if name in space and space[name] is original:
-                    undo.callback(space.__setitem__, name, original)
-                    space[name] = _traceable(original, method)
-        yield
-
-
 def _refuse_randomness(operation: str) -> None:
     raise rule_error(
         f"A rule cannot call {operation}: it would not draw afresh from a secure source at each "
@@ -117,7 +89,7 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
     token = ACTIVE.set(tracer)
     try:
         with (
-            _traceable_math(recipe.function.__globals__),
+            traceable_python(outside_of(recipe).namespaces),
             _torch.intercept_randomness(_refuse_randomness),
             blaming_the_user("The rule"),
         ):
@@ -145,14 +117,21 @@ def first_step(graph: RuleGraph, hypers: Hypers, most: int = _STEPS_TRIED) -> in
     return int(np.argmax(fits)) + 1 if np.any(fits) else None
 
 
-def _trace_branches(
-    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, specs: dict[str, Spec], full: bool
-) -> list[RuleGraph]:
+class _Job(NamedTuple):
+    recipe: Recipe
+    hypers: Hypers
+    shape: Shape
+    target: Target
+    at_call: bool
+
+
+def _trace_branches(job: _Job, specs: dict[str, Spec], full: bool) -> list[RuleGraph]:
     """A graph for each way in which the rule's tests of the step can turn out."""
+    recipe, hypers, shape, target, at_call = job
     graphs, waiting = [], [list[bool]()]
     while waiting:
         graph = RuleGraph(shape, target, answers := waiting.pop())
-        tracer = Tracer(graph, specs, graph.leaf_spec if full else NUMBER)
+        tracer = Tracer(graph, specs, graph.leaf_spec if full else NUMBER, at_call)
         try:
             _run_once(recipe, hypers, tracer)
             graphs.append(graph)
@@ -175,17 +154,15 @@ def _trace_branches(
     return graphs
 
 
-def _trace_until_stable(
-    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, full: bool
-) -> list[RuleGraph]:
+def _trace_until_stable(job: _Job, full: bool) -> list[RuleGraph]:
     """Trace until each state is read, in every branch, as what is written to it."""
     specs: dict[str, Spec] = {}
     for _ in range(_MOST_ROUNDS):
-        graphs, specs = _trace_branches(recipe, hypers, shape, target, specs, full), {}
+        graphs, specs = _trace_branches(job, specs, full), {}
         slots = [(name, slot) for graph in graphs for name, slot in graph.slots.items()]
         for graph in graphs:
             for name, node in graph.writes.items():
-                slot, found = graph.slots[name], stored_spec(spec_of(node), target)
+                slot, found = graph.slots[name], stored_spec(spec_of(node), job.target)
                 if not slot.shared and len(found.shape) - found.host >= _rank(specs.get(name)):
                     # Once per worker, always per worker.
                     specs[name] = replace(found, per_worker=found.per_worker | slot.spec.per_worker)
@@ -235,12 +212,69 @@ def _check_hats(graphs: list[RuleGraph]) -> None:
             )
 
 
-def trace(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[RuleGraph]:
-    """The graphs of a rule for a leaf of this shape: one, unless the rule tests the step."""
+def _check_names(graphs: list[RuleGraph]) -> None:
+    """Refuse a state that can never leave its start, where that must be a slip.
+
+    One with a start value of its own may be a snapshot or a mask, and one that the rule writes
+    under other settings may be at rest.
+    """
+    written = {name for graph in graphs for name in graph.writes}
+    used = {node.meta["source"] for graph in graphs for node in _inputs(_results(graph))}
+    for graph in graphs:
+        may_rest = not all(guard.meta.get("required") for guard in graph.guards)
+        for node in graph.fx.find_nodes(op="placeholder"):
+            role, name = node.meta["source"]
+            if role == "new" and name not in graph.slots:
+                raise rule_error(f"is_new asks about {name!r}, which is no state.", graph.line)
+        unread = [n for n in graph.writes if ("state", n) not in used]
+        for name in sorted(graph.slots.keys() - written):
+            slot, source = graph.slots[name], ("state", name)
+            heirs = [
+                other
+                for other in unread
+                if not graph.slots[other].published
+                and slot.spec.shape in ((), graph.slots[other].spec.shape)
+                and source in (n.meta["source"] for n in _inputs([graph.writes[other]]))
+            ]
+            is_zero = slot.init == 0 or (
+                isinstance(slot.init, torch.fx.Node) and "zeros" in ops.op_name(slot.init)
+            )
+            if source in used and (heirs or (is_zero and not may_rest)):
+                hint = f", and {heirs[0]!r} is written and never read" if heirs else ""
+                raise rule_error(
+                    f"The state {name!r} is read and never written{hint}, so it keeps its start "
+                    f"value for ever. If that is meant, write back what state.read({name!r}) gave.",
+                    slot.line,
+                )
+
+
+def _results(graph: RuleGraph) -> list[torch.fx.Node]:
+    return [graph.update, *graph.writes.values(), *(v.node for v in graph.find(marks.global_sum))]
+
+
+def _inputs(results: list[torch.fx.Node]) -> list[torch.fx.Node]:
+    """The inputs whose values, and not only shapes, the results need."""
+    nodes = ancestors(results, stop=lambda node: ops.op_name(node) in ops.LIKES)
+    return [node for node in nodes if node.op == "placeholder"]
+
+
+def _trace_all(job: _Job) -> list[RuleGraph]:
     try:
-        graphs = _trace_until_stable(recipe, hypers, shape, target, full=False)
+        return _trace_until_stable(job, full=False)
     except RuleError:  # perhaps it treats state as a tensor before it has written one
-        graphs = _trace_until_stable(recipe, hypers, shape, target, full=True)
+        return _trace_until_stable(job, full=True)
+
+
+def trace(
+    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, at_call: bool = False
+) -> list[RuleGraph]:
+    """The graphs of a rule for a leaf of this shape: one, unless the rule tests the step."""
+    job = _Job(recipe, hypers, shape, target, at_call)
+    graphs = outside_of(recipe).checked(lambda: _trace_all(job))
+    for graph in graphs if OUTSIDE in hypers.readable else ():
+        version = graph.input(*OUTSIDE, NUMBER, OUTSIDE[1]).node
+        graph.guards[version], version.meta["required"] = float(hypers.readable[OUTSIDE]), True
+    _check_names(graphs)
     _check_hats(graphs)
     for graph in graphs:
         _check_inits(recipe, graph)
