@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import collections
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,19 @@ _KEY = re.compile(r"(?:(inner)?\[\d+\]\.|inner\.)?([a-z_]+)(.*)", re.DOTALL)
 _INDEX = re.compile(r"\[(\d+)\](?:\[(\d+)\])?")
 _VARIANCES = {"phi": "nu_phi", "phi_g": "v_g_phi", "phi_acc": "v_acc_phi"}
 _RENAMED = {"phi_dx": "v_dx_phi"}
+# The first row whose field a checkpoint has names the optimizers that can have written it.
+_WRITERS = {
+    "m_fast": ["ademamix"],
+    "v_flat": ["adafactor"],
+    "v_g": ["adadelta"],
+    "v_acc": ["adagrad"],
+    "mu": ["adam", "adamw", "radam"],
+    "nu": ["rmsprop"],
+    "m": ["lion"],
+    "trace": ["sgd"],
+}
+_BUILT_IN = {name for names in _WRITERS.values() for name in names}
+_BUILT_IN |= {"muon", "soap", "prodigy", "clip21_sgd2m"}
 _NOT_STATE = ("beta", "paths", "treespec", "count", "step")
 
 
@@ -94,6 +108,8 @@ def translate(
             f"This checkpoint of Opake's is not of {template.rule}: it has no {listing(absent)}. "
             "Pass strict=False to take the state that the two share."
         )
+    if strict:
+        _check_writer(template.rule, saved, {field for _, field in fields})
     counts = [
         v for (_, k), items in fields.items() if k in ("step", "count") for v in items.values()
     ]
@@ -106,6 +122,26 @@ def translate(
     if not renamed or not leaves:
         leaves = set(tree.names)
     return result | {f"steps/{leaf}": step for leaf in sorted(leaves)}
+
+
+def _check_writer(rule: str, saved: Mapping[str, Any], fields: set[str]) -> None:
+    """Refuse a built-in rule that only happens to have the fields. A user's chose their names."""
+    rule = rule.removeprefix("schedule_free(").removesuffix(")")
+    writers = next((names for field, names in _WRITERS.items() if field in fields), ["sgd"])
+    if "mu" in fields:  # weight decay that enters the gradient comes first in Opake's chain
+        is_decoupled = any(re.match(r"(inner)?\[0\]\.mu", key) for key in saved)
+        writers = [name for name in writers if name != "adam" or not is_decoupled]
+    if rule in _BUILT_IN and rule not in writers:
+        raise CheckpointError(
+            f"This checkpoint of Opake's is of {' or '.join(writers)}, not of {rule}. Pass "
+            "strict=False to take the state that the two share."
+        )
+    if rule in writers and len(writers) > 1 and (rule, writers[0]) != ("adamw", "adamw"):
+        warnings.warn(
+            f"Opake's checkpoints of {' and '.join(writers)} look alike. This one is taken as of "
+            f"{rule}: make sure that the saved run used that.",
+            stacklevel=5,
+        )
 
 
 def _any(value: Any) -> bool:

@@ -6,7 +6,6 @@ keeps nothing else.
 
 from __future__ import annotations
 
-import collections
 import copy
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,7 +17,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from opake_compile import _torch
-from opake_compile.checkpoints import flat, private, torch_optim, values
+from opake_compile.checkpoints import flat, private, settings, torch_optim, values
+from opake_compile.checkpoints.matching import NAMES, Match, match
 from opake_compile.compiler.program import Program
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.fronts import foreign
@@ -39,20 +39,19 @@ from opake_compile.graph.spec import SKIPPED
 from opake_compile.privacy.ledger import Entries
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.recoding import Forms, recode
+from opake_compile.runtime.recoding import Forms, has_codes, recode
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import (
     MARK_OPTIONS,
     OPTION_DEFAULTS,
+    Recipe,
     is_transformation,
     name_of_all,
     primitive,
 )
 
-NAMES, INNER = "opake_names", "opake_inner"
-# In the place of code or an option. A flattened distributed checkpoint needs every key of a group.
-_NOT_SAVED = "opake_not_saved"
+INNER = "opake_inner"
 
 
 def copied(state: Mapping[str, Any], copy: Callable[[Any], Any] = values.copy_of) -> dict[str, Any]:
@@ -104,12 +103,9 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
     model = optimizer._model()
     waiting = {p for p in model.params if p.requires_grad and not optimizer._has_started(p)}
     lacking = {
-        model.params[at]  # an option was turned on since its last gradient
+        model.params[at]  # a setting was turned on since its last gradient
         for at, _, program in optimizer._programs(optimizer._has_started)
-        if any(
-            slot.optional and optimizer.state[model.params[at]].get(name) is None
-            for name, slot in program.slots.items()
-        )
+        if any(optimizer.state[model.params[at]].get(name) is None for name in program.slots)
     }
     fresh = _fresh(optimizer, waiting | lacking, optimizer._hypers())
     states = {
@@ -118,19 +114,25 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
     for at, _, program in optimizer._programs(lambda p: p in waiting or optimizer._has_started(p)):
         if any(slot.published for slot in program.slots.values()):
             states[at].setdefault(TRAIN_PARAM, _for_saving(model.params[at]))
+    recipes = optimizer._recipes()
+    for at, number in enumerate(model.groups if not optimizer._is_announced else ()):
+        made = {k: v for k, v in saved["state"].get(at, {}).items() if v is not None}
+        group = saved["param_groups"][number]
+        states[at] = torch_optim.for_twin(recipes[number], group, made, states[at])
     for at, param in enumerate(model.params):  # FSDP1 would take its count of 0 for the leaf's
         if _torch.is_flat_shard(param) and not param.numel():
             del states[at]
     version = values.version(optimizer._ledger is not None, set().union(*states.values()))
     groups: list[dict[str, Any]] = [
         {
-            key: _NOT_SAVED
+            key: settings.NOT_SAVED
             if callable(v) or key in OPTION_DEFAULTS or is_transformation(v)
             else optree.tree_map(values.copy_of, primitive(v))
             for key, v in group.items()
         }
         | {NAMES: [model.names[at] for at in group["params"]], FORMAT: version}
-        for group in saved["param_groups"]
+        | {RULE: settings.title(recipe)}
+        for group, recipe in zip(saved["param_groups"], recipes, strict=True)
     ]
     for group in groups if optimizer._ledger else ():
         group[private.PRIVACY] = optimizer._ledger and optimizer._ledger.save(group[STEP])
@@ -184,6 +186,8 @@ class Loader:
         self.states: list[dict[str, Any]] = []
         self.inner: dict[str, Any] = {}
         self.run: Entries | None = None
+        self.options: dict[str, Any] = {}
+        self.kept: list[str] = []
 
     def check(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
         """Raise unless the checkpoint fits, and give torch its groups."""
@@ -209,6 +213,12 @@ class Loader:
                 "in param_groups after loading.",
                 stacklevel=5,
             )
+        if self.kept:
+            warnings.warn(
+                f"The run goes on otherwise than it was saved: with "
+                f"{', '.join(dict.fromkeys(self.kept))}.",
+                stacklevel=5,
+            )
 
     def install(self, _: Any) -> None:
         """Put in what `check` kept back."""
@@ -218,7 +228,10 @@ class Loader:
                 name: value.to(device) if torch.is_tensor(value) else value
                 for name, value in state.items()
             }
-        self.optimizer._inner = self.inner
+        self.optimizer._inner, self.optimizer._is_announced = self.inner, False
+        self.optimizer._shown.show(self.optimizer)
+        if self.options:
+            self.optimizer._set_options(self.options)
         if self.optimizer._ledger and self.run:
             self.optimizer._ledger.restore(self.run)
 
@@ -244,65 +257,56 @@ class Loader:
         is_whole = isinstance(saved.get("state"), Mapping) and isinstance(theirs, list)
         if not is_whole or not all(isinstance(g, dict) and "params" in g for g in theirs):
             raise CheckpointError("The checkpoint is damaged: it lacks its state or its groups.")
-        theirs = [
-            {k: v for k, v in group.items() if not (isinstance(v, str) and v == _NOT_SAVED)}
-            for group in self._with_frozen(theirs)
-        ]
+        if not theirs:
+            raise CheckpointError("The checkpoint is damaged: it has no groups.")
+        if not all(isinstance(state, dict) for state in saved["state"].values()):
+            raise CheckpointError("The checkpoint is damaged: a parameter's state is not a dict.")
         self.run = private.read(optimizer._ledger, *map(theirs[0].get, (private.PRIVACY, STEP)))
         is_torchs = RULE not in theirs[0]
-        keys = [key for group in theirs for key in group["params"]]
-        if strays := saved["state"].keys() - set(keys):
+
+        def has_started(key: Any) -> bool:
+            state = saved["state"].get(key, {})
+            step = state.get("step", len(state))
+            return not isinstance(step, (int, float)) or step > 0
+
+        found = match(self.model, theirs, has_started)
+        self._check_order(found, theirs)
+        if strays := saved["state"].keys() - {key for group in theirs for key in group["params"]}:
             raise CheckpointError(f"The checkpoint has state for {listing(strays)}, in no group.")
-        names = [
-            name for group in theirs for name in group.get(NAMES, group.get("param_names", ()))
-        ]
-        if sorted(names) == sorted(self.model.names):  # a module and a dict order them differently
-            keys = list(map(dict(zip(names, keys, strict=True)).__getitem__, self.model.names))
         held = [at for at in self.trained if is_lazy(p := self.model.params[at]) or p.numel()]
-        lost = [at for at in held if keys[at] not in saved["state"]]  # FSDP1 leaves out the rest
+        lost = [at for at in held if found.keys[at] not in saved["state"]]  # FSDP1 drops the rest
         if lost and saved["state"] and not is_torchs:  # to empty it all is to start afresh
             raise CheckpointError(f"The checkpoint has no state for {self.model.names[lost[0]]!r}.")
-        states = [saved["state"].get(key, {}) for key in keys]
-        if not all(isinstance(state, dict) for state in states):
-            raise CheckpointError("The checkpoint is damaged: a parameter's state is not a dict.")
         states = [
-            torch_optim.translate_state(self.recipes[group], state, is_torchs)
-            for state, group in zip(states, self.model.groups, strict=True)
+            torch_optim.translate_state(self.recipes[group], saved["state"].get(key, {}), is_torchs)
+            for key, group in zip(found.keys, self.model.groups, strict=True)
         ]
         steps = [
             values.count(f"The step of {name!r}", state.get("step", None if state else 0))
             for name, state in zip(self.model.names, states, strict=True)
         ]
-
-        groups = []
-        for ours, group, recipe in zip(optimizer.param_groups, theirs, self.recipes, strict=True):
-            if is_torchs:
-                group = torch_optim.translate_group(recipe.name, ours, group)
-                group |= {STEP: max(steps, default=0), TRAINING: True, PAIRED: False}
-            else:
-                values.check_version(group.get(FORMAT))
-                if group.get(RULE) != recipe.name:
-                    raise CheckpointError(
-                        f"The checkpoint is of {group.get(RULE)}, not of {recipe.name}."
-                    )
-            # A schedule or a group's rule is code, which no checkpoint holds, so it stays.
-            schedules = {
-                key: value
-                for key, value in ours.items()
-                if callable(value) or is_transformation(value)
-            }
-            left_out = (NAMES, INNER, "param_names", private.PRIVACY)
-            own = {k: v for k, v in group.items() if k not in left_out}
-            groups.append(
-                {k: ours[k] for k in (*optimizer.defaults, *recipe.defaults) if k in ours}
-                | copy.deepcopy(own)
-                | schedules
+        shared: dict[str, Any] = {STEP: max(steps, default=0), TRAINING: True, PAIRED: False}
+        if not is_torchs:
+            shared = {key: theirs[0].get(key, value) for key, value in shared.items()}
+            self._note_narrow_state(states)
+        shared[STEP] = values.count("The optimizer's step", shared[STEP])
+        sources = [None if at is None else theirs[at] for at in found.groups]
+        groups: list[dict[str, Any]] = [
+            (ours if group is None else self._group(ours, group, recipe, is_torchs))
+            | shared
+            | {"params": list(range(len(ours["params"])))}
+            for ours, group, recipe in zip(
+                optimizer.param_groups, sources, self.recipes, strict=True
             )
-            groups[-1][STEP] = values.count("The optimizer's step", groups[-1][STEP])
+        ]
         try:
             hypers = optimizer._engine.resolve(groups, groups[0][STEP])
             triples = zip(self.model.params, steps, states, strict=True)
-            started = {param for param, step, state in triples if step or state.get(SKIPPED)}
+            started = {
+                param
+                for param, step, state in triples
+                if step or state.get(SKIPPED) or torch_optim.is_preset(state)
+            }
             fresh = _fresh(optimizer, started, hypers)
             leaves = optimizer._described(started.__contains__)
             programs = optimizer._engine.leaf_programs(leaves, hypers, in_place=True)
@@ -314,28 +318,92 @@ class Loader:
             for at, leaf, program in programs:
                 Forms(leaf.name, states[at], {}).check()
                 recode(program, leaf, states[at])
-        self._check_whole(programs, states)
+        self._check_whole(programs, states, sources)
         for at, (state, step) in enumerate(zip(states, steps, strict=True)):
             is_started = self.model.params[at] in started
             own = self._leaf(at, fresh[at], state, groups[0][TRAINING]) if is_started else {}
             self.states.append(own | {"step": step})
-        if INNER in theirs[0]:
-            self.inner = flat.load(_inner(optimizer), theirs[0][INNER], None, strict=True)
+        for group in (group for group in theirs if INNER in group):
+            self.inner = flat.load(_inner(optimizer), group[INNER], None, strict=True)
         return groups
 
+    def _check_order(self, found: Match, theirs: list[dict[str, Any]]) -> None:
+        """Refuse another order where state that we cannot reorder goes by the saved one."""
+        if not found.in_order and any(INNER in group for group in theirs):
+            raise CheckpointError(
+                "A base from another library keeps its state by position. List the parameters as "
+                "the saved run did."
+            )
+        rates = dict(enumerate(group.get("initial_lr") for group in theirs))
+        if any(
+            rates[saved] is not None and rates[saved] != rates.get(at)
+            for at, saved in enumerate(found.groups)
+            if saved is not None and saved != at
+        ):
+            raise CheckpointError(
+                "The groups are in another order than the checkpoint's, and its run had a "
+                "scheduler, whose own state goes by position. List the groups, or by_label's "
+                "rules, in the saved order."
+            )
+
+    def _note_narrow_state(self, states: list[dict[str, Any]]) -> None:
+        """`state_dtype` is not restored, since leaving it out is the way to widen the state."""
+        if self.optimizer._opt.recipe.options.state_dtype is None:
+            dtypes = {getattr(value, "dtype", None) for state in states for value in state.values()}
+            if torch.bfloat16 in dtypes:
+                was = "int8" if any(map(has_codes, states)) else "bfloat16"
+                self.kept.append(f"state_dtype=None in the place of torch.{was}")
+
+    def _group(
+        self, ours: dict[str, Any], saved: dict[str, Any], recipe: Recipe, is_torchs: bool
+    ) -> dict[str, Any]:
+        """A group as the load leaves it."""
+        if is_torchs:
+            saved = torch_optim.translate_group(recipe.name, ours, saved)
+        else:
+            values.check_version(saved.get(FORMAT))
+            name, options = settings.read_title(saved.get(RULE), recipe)
+            imposed = {} if name == recipe.name else torch_optim.crossed(recipe, name)
+            if imposed is None:
+                raise CheckpointError(f"The checkpoint is of {name}, not of {recipe.name}.")
+            restored, kept = settings.reconcile(recipe, ours, saved, options)
+            self.options |= restored
+            self.kept += kept
+            # A run that did not know of one of these went without it.
+            marks = {k: MARK_OPTIONS.get(at[-1], ...) for k, at in recipe.addresses.items()}
+            saved = {key: off for key, off in marks.items() if off is None} | saved | imposed
+        # A schedule or a group's rule is code, which no checkpoint holds, so it stays.
+        code = {key: v for key, v in ours.items() if callable(v) or is_transformation(v)}
+        left_out = (NAMES, INNER, "param_names", private.PRIVACY)
+        own = {k: v for k, v in saved.items() if k not in left_out and not settings.is_code(v)}
+        given = {k: ours[k] for k in (*self.optimizer.defaults, *recipe.defaults) if k in ours}
+        return given | copy.deepcopy(own) | code | {RULE: recipe.name}
+
     def _check_whole(
-        self, programs: list[tuple[int, Leaf, Program]], states: list[dict[str, Any]]
+        self,
+        programs: list[tuple[int, Leaf, Program]],
+        states: list[dict[str, Any]],
+        sources: list[dict[str, Any] | None],
     ) -> None:
         """A state that is missing would restart in silence.
 
-        Only one that an option brings may be, from a whole group, where it is new.
+        Only one that an option brings may be, from a whole group, where the option is new.
         """
         known = {(leaf.group, name) for at, leaf, _ in programs for name in states[at]}
         for at, leaf, program in programs:
+            source, addresses = sources[leaf.group] or {}, program.recipe.addresses.items()
+            keys = [key for key, address in addresses if address[-1] == "noise_bias_correction"]
+            was_corrected = any(source.get(key) for key in keys)
             missing = [
                 name
                 for name, slot in program.slots.items()
-                if name not in states[at] and (not slot.optional or (leaf.group, name) in known)
+                if name not in states[at]
+                and not self._is_unmade(at, program.plain_name(name), states[at])
+                and (
+                    not slot.optional
+                    or (leaf.group, name) in known
+                    or (was_corrected and name != SKIPPED)
+                )
             ]
             if missing:
                 raise CheckpointError(f"The checkpoint lacks {listing(missing)} of {leaf.name!r}.")
@@ -343,24 +411,8 @@ class Loader:
                 if slot.variance_of is not None:
                     values.check_variance(f"{name!r} of {leaf.name!r}", states[at].get(name))
 
-    def _with_frozen(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The saved groups, with a place for each frozen parameter if they left those out."""
-        sizes, numbers = [len(group["params"]) for group in groups], self.model.groups
-        if sizes == self.model.sizes:
-            return groups
-        counts = collections.Counter(numbers[at] for at in self.trained)
-        if sizes != [counts[number] for number in range(len(self.model.sizes))]:
-            raise CheckpointError(
-                f"The checkpoint's groups have {sizes} parameters; these have {self.model.sizes}."
-            )
-        keys = dict(
-            zip(self.trained, (k for group in groups for k in group["params"]), strict=True)
-        )
-        return [
-            group
-            | {"params": [keys.get(at, -1 - at) for at, n in enumerate(numbers) if n == number]}
-            for number, group in enumerate(groups)
-        ]
+    def _is_unmade(self, at: int, name: str, state: Mapping[str, Any]) -> bool:
+        return torch_optim.is_unmade(self.recipes[self.model.groups[at]], name, state.get(name, 0))
 
     def _leaf(
         self, at: int, fresh: dict[str, Any], saved: dict[str, Any], training: bool
@@ -369,7 +421,9 @@ class Loader:
         if not training and TRAIN_PARAM in saved:
             fresh[TRAIN_PARAM] = values.on_host(param)
         for slot, value in saved.items():
-            if slot in fresh and slot != "step":
+            if self._is_unmade(at, slot, saved):
+                fresh = {k: v for k, v in fresh.items() if k != slot and not k.startswith("trace:")}
+            elif slot in fresh and slot != "step":
                 fresh[slot] = values.like(f"{slot!r} of {name!r}", fresh[slot], value)
             elif slot not in ("step", TRAIN_PARAM):
                 if "@" in slot or not isinstance(value, (Tensor, float)):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from opake_compile.errors import CheckpointError
 from opake_compile.tracing.recipe import Recipe
 
@@ -48,6 +50,8 @@ TWINS = {
 HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable")
 """The keys of torch's groups that choose an implementation, and not a result."""
 
+# Torch's AdamW is its Adam with this setting, which it imposes on whatever it loads.
+_IMPOSED: dict[str, dict[str, Any]] = {"adamw": {"decoupled_weight_decay": True}}
 # Adam's and NAdam's groups have all of RAdam's keys, and their state has its names.
 _NOT_RADAMS = {"amsgrad", "momentum_decay"}
 
@@ -69,7 +73,44 @@ def translate_group(rule: str, ours: dict[str, Any], group: dict[str, Any]) -> d
     if group.get("decoupled_weight_decay") and "decoupled_weight_decay" not in ours:
         if group["weight_decay"]:
             raise CheckpointError(f"The checkpoint decouples its weight decay; {rule} does not.")
-    return group | dict(twin.implied)
+    absent = {key: False for key in ("maximize", "decoupled_weight_decay") if key in ours}
+    return absent | group | dict(twin.implied) | _IMPOSED.get(rule, {})
+
+
+def crossed(recipe: Recipe, saved_rule: str) -> dict[str, Any] | None:
+    """What a class sets in a group of another class's checkpoint, if its twin would take that."""
+    is_shared = bool(recipe.state_names) and TWINS.get(saved_rule) is TWINS.get(recipe.name, ())
+    return _IMPOSED.get(recipe.name, {}) if is_shared else None
+
+
+def is_unmade(recipe: Recipe, name: str, value: Any) -> bool:
+    """Whether a saved state says that its first step is still to come, as in torch's SGD."""
+    return value is None and recipe.name == "sgd" and name in ("trace", "momentum_buffer")
+
+
+def for_twin(
+    recipe: Recipe, group: Mapping[str, Any], made: Mapping[str, Any], state: dict[str, Any]
+) -> dict[str, Any]:
+    """A state for saving, of which the optimizer has `made` a part, as torch's SGD must see it.
+
+    That takes a missing buffer for a new one, and dampens the gradient that enters any other.
+    """
+    if recipe.name != "sgd":
+        return state
+    name = recipe.state_names.get("trace", "trace")
+    forms = [key for key in state if key == name or key.startswith("trace:")]
+    if forms and group.get("dampening") and not any(key in made for key in forms):
+        return {key: value for key, value in state.items() if key not in forms} | {name: None}
+    if forms and name not in forms and recipe.state_names:  # it cannot step with this one
+        return state | {name: torch.empty(0, device="cpu")}
+    return state
+
+
+def is_preset(state: Mapping[str, Any]) -> bool:
+    """Whether state with no step has been filled: by hand, or by torch's SGD, which counts none."""
+    names = {name for twin in TWINS.values() for name in twin.state_names.values()}
+    tensors = [state[name] for name in sorted(names & state.keys())]
+    return any(torch.is_tensor(own) and not own.is_meta and bool(own.any()) for own in tensors)
 
 
 def translate_state(recipe: Recipe, state: Mapping[str, Any], is_torchs: bool) -> dict[str, Any]:
@@ -80,6 +121,8 @@ def translate_state(recipe: Recipe, state: Mapping[str, Any], is_torchs: bool) -
     if is_torchs and "momentum_buffer" in state and "step" not in state:
         # SGD and Muon count nothing; a buffer shows that they have started.
         state = {} if state["momentum_buffer"] is None else {**state, "step": 1}
+    if torch.is_tensor(buffer := state.get("momentum_buffer")) and "trace:scales" in state:
+        state = {k: v for k, v in state.items() if v is not buffer or buffer.numel()}
     is_built_in = recipe.function.__module__.startswith("opake_compile.optimizers.")
     if recipe.name in TWINS and (is_torchs or is_built_in):
         state = renamed(state, inverse(TWINS[recipe.name].state_names))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts import habits, private
 from opake_compile.fronts.functional import Labelling, Transformation
 from opake_compile.fronts.parameters import Matcher, find_parameters
+from opake_compile.fronts.shown import Shown
 from opake_compile.fronts.trees import Path, Tree
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
@@ -40,6 +43,7 @@ class Model(NamedTuple):
     Attributes:
         groups: Each parameter's group. `sizes` counts each group's parameters.
         keys: How many keys the groups have together.
+        is_named: The names say more than where the parameters stood in a list.
         foreign: The groups' keys that torch would act on and the rule would not, by group.
     """
 
@@ -52,6 +56,7 @@ class Model(NamedTuple):
     foreign: list[tuple[int, str]]
     matcher: Matcher
     tree: Tree
+    is_named: bool
 
 
 class GroupedOptimizer(torch.optim.Optimizer):
@@ -59,23 +64,18 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     _ledger: Ledger | None = None
     _starts_a_run = True
+    _labelled: Sequence[str] = ()
+    _is_announced = False
 
     def __init__(self, opt: Transformation, model: Any) -> None:
         if not isinstance(opt, Transformation):
             raise InputTypeError(
                 f"oc.compile takes a rule that was called, such as adamw(lr=1e-3); got {opt!r}."
             )
-        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-        is_ddp = any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in modules)
-        if is_ddp and opt.recipe.options.process_group is not None:
-            raise ConfigurationError(
-                "With process_group, each rank's gradient must stay its own, but "
-                "DistributedDataParallel sends it to the others without noise. Pass the bare model."
-            )
         self._opt, self._inner, self._under_zero = opt, dict[str, Any](), habits.is_made_by_zero()
         params, self._aliases, self._tree, self._twins = find_parameters(model)
         if opt.labelling is not None:
-            params = _labelled(opt.labelling, self._aliases)
+            params, self._labelled = _labelled(opt.labelling, self._aliases), list(self._aliases)
         self._ledger = ledger = private.start(opt.recipe.options) if self._starts_a_run else None
         self._reset()
         own = (
@@ -93,12 +93,31 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._known: Model | None = None
         self._leaves = Leaves([], [], [])
         self._first_group: dict[str, Any] = {}
+        self._shown = Shown()
         if self._ledger is not None:
             private.catch_grad_scaler(self)
 
+    def _set_options(self, options: dict[str, Any]) -> None:
+        self._opt = _with_options(self._opt, options)
+        self._engine, self._leaves = Engine(self._opt.recipe), Leaves([], [], [])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Torch's, less the state of parameters that have left the groups."""
+        params, state = self._model().params, self.state
+        self._shown.hide(self)
+        if len(own := {p: state[p] for p in params if p in state}) < len(state):
+            self.state = habits.StateDict(own, lambda: None)
+        try:
+            return super().state_dict()
+        finally:
+            self.state, self._is_announced = state, False
+            self._shown.show(self)
+
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_opt", "_aliases", "_tree", "_twins", "_inner", "_under_zero", "_is_made")
-        return super().__getstate__() | {name: getattr(self, name) for name in (*own, "_ledger")}
+        own: tuple[str, ...] = ("_opt", "_aliases", "_tree", "_twins", "_inner", "_under_zero")
+        own += ("_is_made", "_ledger", "_labelled")
+        self._shown.take_edits(self)
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -111,7 +130,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def _announce_state(self) -> None:
         """Give each parameter a `None` for any state that a checkpoint may have and it lacks."""
-        params = self._model().params
+        params, self._is_announced = self._model().params, True
+        self._shown.hide(self)
         for at, _, program in self._programs(lambda param: param.requires_grad):
             publishes = any(slot.published for slot in program.slots.values())
             for name in (*program.slots, *[TRAIN_PARAM] * publishes):
@@ -175,8 +195,17 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def _check_shares(self, programs: list[tuple[int, Leaf, Program]]) -> None:
         params = self._model().params
-        shares = ((leaf, program, params[at]) for at, leaf, program in programs)
+        shares = [(leaf, program, params[at]) for at, leaf, program in programs]
         habits.check_shares(shares, self._under_zero)
+        if (workers := self._opt.recipe.options.process_group) is not None:
+            habits.check_own_gradients(params, workers)
+        if (labelling := self._opt.labelling) is not None and self._labelled:
+            # A frozen parameter needs no label, and waits in the first rule's group.
+            rules = [group.get("rule") for group in self.param_groups]
+            first = {p for leaf, _, p in shares if rules[leaf.group] is labelling.rules[0]}
+            _places(labelling, {name: self._aliases[name] for name in self._labelled}, first)
+        self._shown.take_edits(self)
+        self._shown.follow(self, shares, self._hypers())
 
     def _model(self) -> Model:
         groups, known = self.param_groups, self._known
@@ -238,7 +267,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
         matcher, tree = Matcher(params, names, self._aliases), Tree([0] * len(params))
         self._leaves = Leaves([], [], [])
         paths: list[Path] = [(name,) for name in names]
-        return Model(params, names, paths, numbers, sizes, keys, foreign, matcher, tree)
+        is_named = bool(self._labelled) or not all(name.isdigit() for name in names)
+        return Model(params, names, paths, numbers, sizes, keys, foreign, matcher, tree, is_named)
 
     def _follow_swaps(self, known: Model, params: list[Tensor]) -> None:
         """A parameter that took another's place takes its name. One that left is forgotten."""
@@ -275,18 +305,44 @@ class GroupedOptimizer(torch.optim.Optimizer):
 _OWN = {STEP: 0, TRAINING: True, PAIRED: False}
 
 
+def _with_options(opt: Transformation, options: dict[str, Any]) -> Transformation:
+    recipe = dataclasses.replace(
+        opt.recipe, options=dataclasses.replace(opt.recipe.options, **options)
+    )
+    return Transformation(recipe, functools.partial(_with_options, opt, options), opt.labelling)
+
+
+def _has_label(labelling: Labelling, names: list[str], name: str) -> bool:
+    try:
+        labelling.group_of(names, [own == name for own in names])
+    except ConfigurationError:
+        return False
+    return True
+
+
+def _places(
+    labelling: Labelling, by_name: dict[str, Tensor], trained: set[Tensor]
+) -> dict[Tensor, int]:
+    """The place of each parameter's rule. A tied one goes by its first name."""
+    first = {param: name for name, param in reversed(by_name.items())}
+    is_trained = [first[p] == name and p in trained for name, p in by_name.items()]
+    places = dict(zip(by_name, labelling.group_of(list(by_name), is_trained), strict=True))
+    for name, param in by_name.items():
+        if places[name] != places[first[param]] and _has_label(labelling, list(by_name), name):
+            raise ConfigurationError(
+                f"{first[param]!r} and {name!r} are one tied parameter, which takes one rule. Give "
+                "both the same label."
+            )
+    return {param: places[first[param]] for param in by_name.values()}
+
+
 def _labelled(labelling: Labelling, by_name: dict[str, Tensor]) -> list[dict[str, Any]]:
     """A parameter group for each label that has parameters."""
     if not by_name:
         raise InputTypeError("by_label needs a module or a pytree, whose names its labels have.")
-    first = {param: name for name, param in reversed(by_name.items())}
-    is_trained = [first[p] == name and p.requires_grad for name, p in by_name.items()]
-    places = dict(zip(by_name, labelling.group_of(list(by_name), is_trained), strict=True))
+    places = _places(labelling, by_name, {p for p in by_name.values() if p.requires_grad})
     groups = [
-        {
-            "params": [p for n, p in by_name.items() if first[p] == n and places[n] == at],
-            "rule": rule,
-        }
+        {"params": [param for param, place in places.items() if place == at], "rule": rule}
         for at, rule in enumerate(labelling.rules)
     ]
     return [group for group in groups if group["params"]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,12 +11,14 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from opake_compile import _torch
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.runtime.recoding import own_name
+from opake_compile.tracing.recipe import OPTION_DEFAULTS, Recipe
 
 # With one of these on, torch's optimizers compute something else or step in another way.
 _GROUP_KEYS = {
@@ -23,14 +26,14 @@ _GROUP_KEYS = {
     *("weight_decay", "decoupled_weight_decay", "betas", "eps", "alpha", "rho", "lr"),
     *("initial_accumulator_value", "capturable", "differentiable"),
 }
+RESERVED_KEYS = {*_GROUP_KEYS, *OPTION_DEFAULTS, "params", "param_names", "rule", "initial_lr"}
 _REASONS = {
     "capturable": "its step counts live on the host, where a CUDA graph would freeze them",
     "differentiable": "a step in place records no gradients, as the rule's own update does",
 }
-_STATE_KEYS = {
-    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"),
-    *("square_avg", "acc_delta", "grad_avg", "sum"),
-}
+_STATE_KEYS = {"exp_avg", "exp_avg_sq", "square_avg", "acc_delta", "sum"}
+# Torch keeps these, unused, while their setting is off. With each, a rule's name for it.
+_RESTING = {"momentum_buffer": "trace", "max_exp_avg_sq": "nu_max", "grad_avg": "mu"}
 
 
 class StateDict(collections.defaultdict[Tensor, Any]):
@@ -107,8 +110,13 @@ def check_idle(group: Mapping[str, Any], key: str, recipe: Recipe) -> None:
 
 def check_state(names: Sequence[str], states: Iterable[Mapping[str, Any]], own: list[str]) -> None:
     """Refuse state under one of torch's names, unless the rule keeps its own under it."""
+    used = set(map(own_name, own))
     for name, state in zip(names, states, strict=True):
-        if strays := (state.keys() & _STATE_KEYS).difference(own):
+        strays = state.keys() & _STATE_KEYS
+        for key in state.keys() & _RESTING.keys():
+            held = set(map(own_name, state)) if state.keys() - {key, "step"} else used
+            strays |= {key} if _RESTING[key] in used & held else set()
+        if strays := {key for key in strays.difference(own) if state[key] is not None}:
             raise ConfigurationError(
                 f"The state of {name!r} has {min(strays)!r}, which torch.optim would use and this "
                 f"rule would ignore. Its state is {', '.join(own) or 'only the step'}. The classes "
@@ -129,6 +137,22 @@ def is_made_by_zero() -> bool:
                 return dist.get_world_size(maker.process_group) > 1
         frame = frame.f_back
     return False
+
+
+def check_own_gradients(params: Iterable[Tensor], workers: dist.ProcessGroup) -> None:
+    """Refuse parameters whose gradients DDP averages over workers.
+
+    Nothing leads from a parameter to its DDP, so this looks through all live objects.
+    """
+    ours, ranks = set(params), set(dist.get_process_group_ranks(workers))
+    for ddp in (own for own in gc.get_objects() if issubclass(type(own), DistributedDataParallel)):
+        if "reducer" in vars(ddp) and not ours.isdisjoint(ddp.parameters()):
+            if len(ranks.intersection(dist.get_process_group_ranks(ddp.process_group))) > 1:
+                raise ConfigurationError(
+                    "With process_group, each rank's gradient must stay its own, but "
+                    "DistributedDataParallel sends it to the others without noise. Do not wrap "
+                    "the model in it."
+                )
 
 
 def check_shares(programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: bool) -> None:

@@ -50,7 +50,10 @@ def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation
         ]
         if extra := sorted(by_name.keys() - set(names)) or missing:
             unknown = [name for name in extra if name not in missing]
-            advice = "Give each trained parameter a label, under the parameter's own name."
+            advice = (
+                "Give each trained parameter a label, under the parameter's own name, also one "
+                "that is frozen at first."
+            )
             raise mismatch("labels", missing, unknown, advice)
         return [list(rules).index(by_name[name]) if name in by_name else 0 for name in names]
 

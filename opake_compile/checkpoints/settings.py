@@ -1,0 +1,83 @@
+"""What a run was given besides numbers for its groups: options, passes and schedules."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from opake_compile.errors import CheckpointError, ConfigurationError
+from opake_compile.tracing.recipe import OPTION_DEFAULTS, Recipe, recipe_of
+
+# In the place of code or an option. A flattened distributed checkpoint needs every key of a group.
+NOT_SAVED = "opake_not_saved"
+# The others say where a step runs or how state is stored, or are secret.
+_RESTORED = ("grad_norm_clip", "skip_nonfinite", "stochastic_rounding")
+_WITH = " with "
+
+
+def is_code(value: Any) -> bool:
+    """Whether a saved value stands for one that no checkpoint can hold."""
+    return isinstance(value, str) and value == NOT_SAVED
+
+
+def _options(recipe: Recipe) -> dict[str, Any]:
+    given = vars(recipe.options)
+    options = {name: given[name] for name in _RESTORED if given[name] != OPTION_DEFAULTS[name]}
+    passes = [getattr(own, "__name__", type(own).__name__) for own in recipe.options.passes]
+    return options | ({"passes": passes} if passes else {})
+
+
+def title(recipe: Recipe) -> str:
+    """A rule's name with its options, as in `sgd with {"grad_norm_clip": 1.0}`.
+
+    They share one key since a distributed checkpoint opens only if it has each of today's keys.
+    """
+    options = _options(recipe)
+    return recipe.name + (_WITH + json.dumps(options, default=float) if options else "")
+
+
+def read_title(saved: Any, recipe: Recipe) -> tuple[str, dict[str, Any]]:
+    """The inverse of `title`."""
+    name, _, text = str(saved).partition(_WITH)
+    try:
+        options = dict(json.loads(text or "{}"))
+        replace(recipe.options, **{k: v for k, v in options.items() if k != "passes"})
+    except (ValueError, TypeError, ConfigurationError) as error:
+        raise CheckpointError(f"The checkpoint's options do not fit: {error}") from None
+    return name, options
+
+
+def reconcile(
+    recipe: Recipe, ours: Mapping[str, Any], saved: Mapping[str, Any], options: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The saved options to restore, and what the optimizer was given in the place of others.
+
+    Code cannot be restored, so an optimizer that was given nothing in its place is refused.
+    """
+    given, restored, kept = _options(recipe), {}, []
+    for name, value in options.items():
+        if name in given:
+            kept += [f"{name}={given[name]} in the place of {value}"] * (given[name] != value)
+        elif name in _RESTORED:
+            restored[name] = value
+        else:
+            raise _forgotten(f"{name}={value}")
+    for key, address in recipe.addresses.items():
+        if is_code(saved.get(key)) and not callable(ours[key]) and recipe_of(ours[key]) is None:
+            owner = recipe
+            for base in address[:-1]:
+                owner = owner.bases[base]
+            parameter = owner.parameters.get(address[-1])
+            if ours[key] is (parameter and parameter.default):
+                raise _forgotten(f"a function as {key}")
+            kept.append(f"{key}={ours[key]} in the place of a function")
+    return restored, kept
+
+
+def _forgotten(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"The saved run had {what}, and a checkpoint holds no code. Give that again when you make "
+        "the optimizer, or give something else in its place."
+    )

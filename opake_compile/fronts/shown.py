@@ -1,0 +1,86 @@
+"""The numbers of `state.model` as keys of the parameter groups, where loggers look for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opake_compile.compiler.program import Program
+from opake_compile.fronts import habits
+from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.leaves import Leaf
+
+
+class Shown:
+    """The state is the truth. A group shows it after each step, and an edit there goes into it."""
+
+    def __init__(self) -> None:
+        self._holders: dict[tuple[int, str], list[tuple[Tensor, str]]] = {}
+        self._starts: dict[tuple[int, str], Any] = {}
+        self._values: dict[tuple[int, str], Any] = {}
+        self._owners: dict[tuple[int, str], Any] = {}
+        self._is_hooked = False
+
+    def follow(
+        self,
+        optimizer: torch.optim.Optimizer,
+        programs: Iterable[tuple[Leaf, Program, Tensor]],
+        hypers: Hyperparameters,
+    ) -> None:
+        """Show the numbers that these leaves hold too, under the names that are free."""
+        found: dict[tuple[int, str], list[tuple[Tensor, str]]] = {}
+        for leaf, program, param in programs:
+            for name, slot in program.slots.items():
+                if slot.identity is None:
+                    continue
+                place = leaf.group, slot.identity[1]
+                if place[1] not in (*program.recipe.addresses, *habits.RESERVED_KEYS):
+                    if place not in found:
+                        start = program.initial(name, hypers[leaf.group], leaf.shape, param.detach)
+                        self._starts[place] = start if torch.is_tensor(start) else float(start)
+                        self._owners[place] = slot.identity
+                    found.setdefault(place, []).append((param, name))
+        self._holders |= found
+        if self._holders and not self._is_hooked:  # other rules' steps pay nothing for this
+            optimizer.register_step_pre_hook(_take_edits)
+            optimizer.register_step_post_hook(_show)
+            self._is_hooked = True
+        self.show(optimizer)
+
+    def hide(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take the keys out of the groups, since a checkpoint has them as state."""
+        self.take_edits(optimizer)
+        for at, key in self._values:
+            for group in optimizer.param_groups[at : at + 1]:
+                group.pop(key, None)
+        self._values = {}
+
+    def show(self, optimizer: torch.optim.Optimizer) -> None:
+        """Put the state's values into the groups."""
+        self._values = {}
+        for (at, key), holders in self._holders.items():
+            held = (optimizer.state.get(param, {}).get(name) for param, name in holders)
+            value = next((value for value in held if value is not None), self._starts[at, key])
+            for group in optimizer.param_groups[at : at + 1]:
+                group[key] = self._values[at, key] = value
+
+    def take_edits(self, optimizer: torch.optim.Optimizer) -> None:
+        """Put into the state what someone has set in a group."""
+        for (at, key), shown in self._values.items():
+            for group in optimizer.param_groups[at : at + 1]:
+                if (value := group.get(key, shown)) is not shown:
+                    for place, holders in self._holders.items():
+                        is_same = self._owners[place] == self._owners[at, key]
+                        for param, name in holders if is_same else ():
+                            optimizer.state[param][name] = value
+
+
+def _take_edits(optimizer: Any, *_: Any) -> None:
+    optimizer._shown.take_edits(optimizer)
+
+
+def _show(optimizer: Any, *_: Any) -> None:
+    optimizer._shown.show(optimizer)
