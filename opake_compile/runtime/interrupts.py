@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
 import signal
+import threading
 from typing import Any
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGHUP")
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGHUP", "SIGQUIT", "SIGXCPU")
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 
 
@@ -17,25 +18,30 @@ class Uninterrupted:
     """
 
     def __enter__(self) -> None:
-        self._handlers: dict[int, Any] = {}
-        self._arrived: list[tuple[int, Any]] = []
+        self._held: dict[int, Any] = {}
+        self._arrived: list[tuple[Any, int, Any]] = []
+        if threading.get_ident() != threading.main_thread().ident:  # no handler runs here
+            return
         try:
             for number in _SIGNALS:
                 if callable(handler := _signal.getsignal(number)):
-                    self._handlers[number] = handler
+                    self._held[number] = handler
                     _signal.signal(number, self._hold)
-        except ValueError:  # not the main thread, which is the only one that handlers run on
-            self._handlers = {}
         except BaseException:
             self.__exit__()
             raise
 
     def _hold(self, number: int, frame: Any) -> None:
-        self._arrived.append((number, frame))
+        self._arrived.append((self._held[number], number, frame))
 
     def __exit__(self, *_: Any) -> None:
-        for number, handler in reversed(self._handlers.items()):
-            _signal.signal(number, handler)
-        while self._arrived:
-            number, frame = self._arrived.pop(0)
-            self._handlers[number](number, frame)
+        try:
+            for number, handler in self._held.items():
+                if _signal.getsignal(number) == self._hold:
+                    _signal.signal(number, handler)
+            while self._arrived:
+                handler, number, frame = self._arrived.pop(0)
+                handler(number, frame)
+        except BaseException:  # a handler can raise as soon as it is back, before the others are
+            self.__exit__()
+            raise
