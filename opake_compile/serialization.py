@@ -14,7 +14,11 @@ __all__ = ["from_state_dict", "state_dict"]
 
 def state_dict(state: Any) -> dict[str, Any]:
     """A `{path: value}` copy of a state, of a chain's states, or of a compiled optimizer's."""
-    return flat.save(optimizer.as_state(state) if isinstance(state, CompiledOptimizer) else state)
+    if isinstance(state, CompiledOptimizer):
+        state._follow_new_weights()
+        settings = state._settings()
+        return flat.save(optimizer.as_state(state)) | ({"settings": settings} if settings else {})
+    return flat.save(state)
 
 
 def from_state_dict(

@@ -25,7 +25,8 @@ def noise_variance(graph: RuleGraph) -> None:
              v = where(nu′ − φ′ > 0, nu′ − φ′, nu′), or max(nu′ − φ′, γ, κ·φ′) with floors
 
     `φ` is one number on the host if `a` is, and a tensor otherwise. Noise that the rule adds
-    with `oc.gaussian` is independent of the gradient's, so the variances add.
+    with `oc.gaussian` is independent of the gradient's, so the variances add. Under a
+    plan there is always a floor: most of `nu′ − φ′` is then sampling error, and some is near 0.
     """
     moments = [m for m in graph.find(marks.second_moment) if m.node.kwargs["correct"]]
     # All variances come first: a correction is not linear, and must stay behind its mark.
@@ -69,6 +70,9 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
             variance = variance.mean(moment.detail("axis"))
     kind = NUMBER if is_one_number else graph.slots[name].spec
     old = graph.declare(f"{name}_phi", kind, 0.0, variance_of=name, optional=True)
+    has_floor = is_one_number and moment.detail("variance_floor") is not None
+    if graph.target.noise and not has_floor and moment.detail("relative_floor") is None:
+        moment.node.update_kwarg("relative_floor", graph.target.noise.floor)
     floors = [moment.node.kwargs[key] for key in ("variance_floor", "relative_floor", "hat")]
     graph.slots[f"{name}_phi"].floors = tuple(
         None if (at == 0 and not is_one_number) or not _is_a_setting(part) else part

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import dp_accounting
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from scipy import optimize, stats
 
 import opake_compile as oc
 from helpers import python
-from opake_compile.privacy import banded, lambda_cgd, sampling
+from opake_compile.privacy import banded, lambda_cgd, losses, sampling
 
 SETTINGS = {"records": 6000, "batch_size": 100, "steps": 180, "delta": 1e-5}
 
@@ -75,6 +76,45 @@ def test_epsilon_is_an_upper_bound_at_the_smallest_delta(steps, delta):
     sizes = {"records": 10**12, "batch_size": 10**12 - 1, "steps": steps, "delta": delta}
     exact = gaussian_epsilon(2.0, delta)
     assert exact <= plan(noise_multiplier=steps**0.5 / 2, **sizes).epsilon() < 1.01 * exact
+
+
+def accountants_epsilon(rate, steps, multiplier, delta, grid):
+    event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=grid)
+    return accountant.compose(event, steps).get_epsilon(delta)
+
+
+@pytest.mark.parametrize(
+    "rate, steps, multiplier, grid",
+    [
+        (0.3, 20, 0.5, 3e-3),
+        (0.5, 3, 0.03, 0.2),
+        (1e-4, 10**5, 1.0, 4e-5),
+        (1e-5, 1000, 4.0, 1e-7),
+        pytest.param(1e-6, 10**6, 1.0, 3e-7, marks=pytest.mark.slow),
+    ],
+)
+def test_epsilon_is_that_of_a_fine_grid_at_any_rate(rate, steps, multiplier, grid):
+    sizes = {"records": 10**7, "batch_size": round(rate * 10**7), "steps": steps, "delta": 1e-8}
+    ours = plan(noise_multiplier=multiplier, **sizes).epsilon()
+    assert ours == pytest.approx(
+        accountants_epsilon(rate, steps, multiplier, 1e-8, grid), rel=0.015
+    )
+
+
+@pytest.mark.parametrize("rate, multiplier", [(1.0, 2.0), (0.2, 0.8), (1e-3, 1.0)])
+def test_a_steps_losses_give_the_true_delta_at_each_point_of_their_grid(rate, multiplier):
+    outputs, width = np.linspace(-25, 25, 400_001, retstep=True)
+    without = stats.norm.pdf(outputs, 0, multiplier) * width
+    present = (1 - rate) * without + rate * stats.norm.pdf(outputs, 1, multiplier) * width
+    pairs = (present, without), (without, present)
+    for one, (upper, lower) in zip(losses.on_grid(multiplier, rate, 0.01, 1e-18), pairs):  # noqa: B905
+        points = (one.lowest + np.arange(len(one.chances))) * 0.01
+        assert one.chances.sum() + one.infinite == pytest.approx(1, abs=1e-13)
+        for epsilon in (0.0, 0.02, 0.1, 1.0):
+            ours = one.infinite + one.chances @ np.maximum(1 - np.exp(epsilon - points), 0)
+            true = np.maximum(upper - math.exp(epsilon) * lower, 0).sum()
+            assert ours == pytest.approx(true, rel=1e-5, abs=1e-15)
 
 
 def test_the_default_bands_are_the_square_root_of_a_running_sum():

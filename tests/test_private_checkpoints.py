@@ -1,12 +1,14 @@
 """Saving and resuming a private run. Running this file wrote the fixture, once and for all."""
 
 import json
+import pickle
 
 import pytest
 import torch
 
 import opake_compile as oc
 from helpers import (
+    CORRECTED,
     EAGER,
     FRONTS,
     ROOT,
@@ -19,7 +21,7 @@ from helpers import (
     tensors,
     through_disk,
 )
-from private_runs import NOISES, batches, clipped, epsilon, private, seen_noise, unchanged
+from private_runs import NOISES, batches, clipped, epsilon, plan, private, seen_noise, unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore:key= makes")
 on_fronts = pytest.mark.parametrize("front", FRONTS)
@@ -199,6 +201,111 @@ def test_a_checkpoint_says_if_it_is_secret_and_no_repr_shows_a_key(front, noise)
     key = json.loads(holder[name])["last_key"]
     assert bool(key) == (noise == "lambda_cgd")
     assert not key or key not in repr(vars(driver))
+
+
+def test_a_live_state_that_is_loaded_again_is_still_one_run():
+    run(driver := private(Functional, key=None), 3)
+    twin = oc.serialization.from_state_dict(driver.state, driver.save())
+    run(driver, 1)
+    with pytest.raises(oc.ConfigurationError, match="used once"):
+        driver.opt.update(clipped(0), twin)
+
+
+@on_fronts
+@pytest.mark.parametrize("noise", ["independent", "banded", "lambda_cgd"])
+def test_epsilon_counts_steps_that_a_process_takes_twice(front, noise):
+    run(first := private(front, noise, key=None), 3)
+    second, third = pickle.loads(pickle.dumps(first)), private(front, noise, key=None)
+    run(first)
+    with pytest.warns(match="has taken step 3 before"):
+        run(second)
+    least = plan(noise, steps=3 + 5 + 5).epsilon()
+    assert epsilon(first) == epsilon(second) >= least
+    assert epsilon(second) == least or noise != "independent"
+    holder, name = privacy_of(saved := second.save())
+    holder[name] = json.dumps(json.loads(holder[name]) | {"run": "as in another process" + noise})
+    third.load(saved)
+    assert epsilon(third) == epsilon(second)
+
+
+def as_of_an_early_release(saved):
+    """A checkpoint with only the fields that the fixture's have."""
+    for holder in saved.get("param_groups", [saved]):
+        name = privacy_of(saved)[1]
+        own = json.loads(holder[name])
+        own = {key: own[key] for key in ("plan", "run", "steps", "batches", "last_key", "names")}
+        del own["plan"]["epsilon"], own["plan"]["sampling"]
+        holder[name] = json.dumps(own)
+    return saved
+
+
+@on_fronts
+def test_an_early_run_keeps_its_multiplier_and_its_lack_of_a_floor(front):
+    sizes = {"records": 200, "batch_size": 20, "steps": 8, "delta": 1e-5}
+
+    def start(**terms):
+        made = terms and oc.privacy.plan(**sizes, **terms)
+        options = {"privacy": made, "key": 0} if terms else {}
+        return front(oc.optimizers.adam(0.1, **CORRECTED, **EAGER, **options), tensors(0))
+
+    saved = as_of_an_early_release(start(noise_multiplier=3.0).save())
+    driver, plain, probe = start(), start(), private(front, noise_multiplier=3.0)
+    for step in range(3):  # the later checkpoints are of this release
+        driver = resume(start(epsilon=2.0), saved, driver.params)
+        next(batches(driver))
+        driver.step(clipped(step))
+        noise = seen_noise(probe).split([p.numel() for p in plain.params.values()])
+        pairs = zip(clipped(step).pytree.items(), noise, strict=True)
+        plain.step({name: g + n.view_as(g) for (name, g), n in pairs}, noise_stddev=3.0)
+        saved = driver.save()
+    close(driver.params, plain.params, 1e-6)
+    assert epsilon(driver) == probe.plan.epsilon(3)
+    with refused("its noise_multiplier is 3.0"):
+        start(epsilon=2.5).load(saved)
+    with refused("its noise_multiplier is 3.0"):
+        start(epsilon=0.1).load(as_of_an_early_release(saved))
+
+
+def test_an_early_run_keeps_its_groups_and_the_frozen_leaves_that_it_trained():
+    def start():
+        driver = private(Functional, "lambda_cgd", batch_size=70, key=None)
+        driver.params["wide"].requires_grad_()
+        driver.state = driver.opt.init(driver.params)
+        return driver
+
+    run(first := private(Functional, "lambda_cgd", batch_size=70, key=None), 2)
+    (driver := start()).load(as_of_an_early_release(first.save()))
+    before = clone(driver.params["bias"])
+    assert sorted(torch.cat(run(driver, 3)).tolist()) == list(range(200))
+    assert differ(before, driver.params["bias"])
+
+
+@on_fronts
+@pytest.mark.parametrize(
+    "given, text",
+    [
+        ({"grad_norm_clip": 1.0}, "grad_norm_clip: 1.0"),
+        ({"stochastic_rounding": False}, "stochastic_rounding: False"),
+        ({"update_rms_clip": 0.5}, "update_rms_clip: 0.5"),
+        ({"lr": lambda step: 0.1}, "lr: a schedule"),
+    ],
+)
+def test_a_flat_checkpoint_tells_of_settings_that_a_resume_leaves_out(front, given, text, recwarn):
+    first, alike, other = (
+        front(oc.optimizers.adam(**more, **EAGER), tensors(0)) for more in (given, given, {})
+    )
+    saved = through_disk(oc.serialization.state_dict(getattr(first, "optimizer", 0) or first.state))
+    alike.load(saved), first.load(other.save() if front is Functional else saved)
+    assert not recwarn.list
+    with pytest.warns(match=text):
+        other.load(saved)
+
+
+def test_a_flat_checkpoint_tells_of_the_rate_that_a_scheduler_had_reached():
+    first, second = (InPlace(oc.optimizers.adam(0.1, **EAGER), tensors(0)) for _ in range(2))
+    first.optimizer.param_groups[0]["lr"] = 0.025
+    with pytest.warns(match="lr: 0.025"):
+        second.load(oc.serialization.state_dict(first.optimizer))
 
 
 def fixture_runs():

@@ -1,5 +1,6 @@
 """`privacy=` on both fronts: the noise, the batches, and what is refused."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -26,6 +27,7 @@ from helpers import (
     same,
     tensors,
 )
+from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.schedule import Schedule
 from private_runs import NOISES, batches, clipped, epsilon, plan, private, seen_noise, unchanged
 from table import EVERYTHING_ON
@@ -84,7 +86,8 @@ def test_the_correction_is_told_each_steps_sigma(noise):
 def test_every_rule_and_stage_sees_just_the_noised_gradient(case):
     """The private step equals the plain one on the gradient plus the noise that SGD shows."""
     make = functools.partial(case.make, oc.optimizers)
-    probe, plain = private(InPlace, "banded"), InPlace(make(**EAGER), tensors(0))
+    floor = {"relative_floor": 1.0} if "noise_bias_correction" in case.options else {}
+    probe, plain = private(InPlace, "banded"), InPlace(make(**floor, **EAGER), tensors(0))
     drivers = [front(make(privacy=plan("banded"), key=0, **EAGER), tensors(0)) for front in FRONTS]
     for step in range(5):
         before = clone(probe.params)
@@ -445,3 +448,149 @@ def test_own_noise_that_is_not_added_has_no_correction(squared):
 
     with pytest.raises(oc.RuleError, match="cannot be derived"):
         own(**CORRECTED, **EAGER).init([torch.zeros(3)])
+
+
+def one_hot_run(loop, has_data):
+    """Record i has the gradient e_i. Gives the weights, and how often each record was drawn."""
+    w, draws = torch.nn.Parameter(torch.zeros(100)), torch.zeros(100)
+    opt = oc.optimizers.sgd(1.0, privacy=plan(records=100, batch_size=1, steps=30), key=1, **EAGER)
+    optimizer, state, grads = oc.compile(opt, [w]), opt.init([w]), [None]
+    w.grad = torch.full((100,), has_data)  # from before the run
+    for indices in opt.batches(state) if loop == "functional" else optimizer.batches():
+        draws[indices] += 1
+        if len(indices):
+            (has_data * w[indices].sum()).backward()
+            grads = [w.grad.clone()]
+        if loop == "functional":
+            updates, state = opt.update([w.grad], state, max_norm=1.0)
+            w.data += updates[0]
+        else:
+            optimizer.step(grads=None if loop == ".grad" else grads, max_norm=1.0)
+    return w.detach(), draws
+
+
+@pytest.mark.parametrize("loop", [".grad", "grads=", "functional"])
+def test_no_batch_releases_an_earlier_ones_gradient(loop):
+    """The loop has no zero_grad, and passes over empty batches."""
+    (with_data, draws), (without, _) = one_hot_run(loop, 1.0), one_hot_run(loop, 0.0)
+    close(without - with_data, draws, 1e-4)
+
+
+def test_a_step_on_the_callers_batch_uses_its_grad_up():
+    driver, other = private(InPlace), private(InPlace)
+    for name, param in driver.params.items():
+        param.grad = clipped(0).pytree[name]
+    driver.optimizer.step(max_norm=1.0), driver.optimizer.step(max_norm=1.0)
+    other.step(clipped(0)), seen_noise(other)
+    same(driver.params, other.params)
+
+
+@on_fronts
+@pytest.mark.parametrize("value, skips", [(math.nan, False), (-math.inf, False), (math.inf, True)])
+def test_a_gradient_that_is_not_finite_leaves_no_finite_epsilon(front, value, skips):
+    driver, resumed = (private(front, key=None, skip_nonfinite=skips) for _ in range(2))
+    for step, _ in zip(range(3), batches(driver), strict=False):
+        assert (epsilon(driver) == math.inf) == (step == 2)
+        given = clipped(step)
+        given.pytree["large"][7, 9] = value if step == 1 else 1e30
+        with pytest.warns(match="NaN or an infinity") if step == 1 else contextlib.nullcontext():
+            driver.step(given)
+    resumed.load(driver.save())
+    assert epsilon(resumed) == math.inf
+
+
+def test_a_devices_verdict_is_read_only_when_it_is_asked_for():
+    ledger, reads = Ledger(plan(), None), []
+
+    class OnADevice(torch.Tensor):
+        is_cpu = False
+
+        def item(self):
+            return reads.append(self) or super().item()
+
+        __bool__ = item
+
+    for is_faulty, _ in zip([False, True, False], ledger.batches(0), strict=False):
+        release = ledger.release(1.0, "", "", torch.tensor(is_faulty).as_subclass(OnADevice))
+        ledger.begin(release), ledger.commit(release, "")
+    assert not reads
+    with pytest.warns(match="NaN or an infinity"):
+        assert ledger.read(ledger.save(3), 3).plan.describe().startswith("A gradient had a NaN")
+    assert ledger.epsilon() == math.inf and len(reads) == 1
+
+
+def test_a_run_with_a_key_says_first_that_it_is_not_private():
+    keyed, secret = private(InPlace), private(InPlace, key=None)
+    assert "not private" in oc.explain(keyed.optimizer).privacy.partition(".")[0]
+    assert "not private" not in oc.explain(secret.optimizer).privacy
+    secret.load(keyed.save())
+    assert "not private" in secret.optimizer._ledger.plan.describe()
+
+
+@on_fronts
+def test_a_copy_that_another_has_outrun_gives_no_batches(front):
+    template = private(front)
+    first = copy.deepcopy(template)
+    assert sum(first.step(clipped(0)) is None for _ in batches(first)) == 8
+    with refused("make a new optimizer, not a copy"):
+        batches(copy.deepcopy(template))
+
+
+@pytest.mark.parametrize("with_params", [False, True])
+def test_a_functional_step_gives_frozen_leaves_nothing(with_params):
+    model = torch.nn.Linear(3, 2)
+    model.bias.requires_grad_(False)
+    params, opt = dict(model.named_parameters()), oc.optimizers.adam(privacy=plan(), **EAGER)
+    more = {"max_norm": 1.0, "params": params if with_params else None}
+    updates, state = opt.update(dict.fromkeys(params), opt.init(params), **more)
+    assert updates["bias"] is None and updates["weight"].all()
+    state = oc.serialization.from_state_dict(opt.init(params), oc.serialization.state_dict(state))
+    assert opt.update(dict.fromkeys(params), state, **more)[0]["bias"] is None
+    with refused("'bias' was frozen at init"):
+        opt.update({"weight": None, "bias": torch.ones(2)}, opt.init(params), **more)
+    state = opt.init(params)
+    model.requires_grad_(False)
+    with refused("'weight' is frozen"):
+        opt.update(dict.fromkeys(params), state, **more)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_model_that_is_frozen_whole_takes_no_noise(steps):
+    model = torch.nn.Linear(3, 2)
+    optimizer = oc.compile(oc.optimizers.sgd(1.0, privacy=plan(), **EAGER), model)
+    for _ in range(steps):
+        optimizer.step(max_norm=1.0)
+    before = clone(model.requires_grad_(False).state_dict())
+    with refused("Every parameter is frozen"):
+        optimizer.step(grads=[None, None] if steps else None, max_norm=1.0)
+    same(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("records, batch_size", [(1000, 700), (1000, 400), (1000, 150)])
+def test_lambda_cgd_draws_the_planned_size_and_keeps_a_records_batches_apart(records, batch_size):
+    sizes = {"records": records, "batch_size": batch_size, "steps": 24}
+    ledger = Ledger(plan("lambda_cgd", **sizes), 0)
+    taken = torch.zeros(24, records, dtype=torch.bool)
+    for step in range(24):
+        taken[step, ledger.batch(step)] = True
+    assert float(taken.sum()) / 24 == pytest.approx(batch_size, rel=0.02)
+    assert taken.view(-1, ledger.plan.sampling.groups, records).any(0).sum(0).max() == 1
+
+
+@pytest.mark.parametrize("given", [{}, {"variance_floor": 1e-3}, {"relative_floor": 0.1}])
+def test_under_a_plan_a_groups_correction_has_a_floor_unless_it_names_one(given):
+    def weights(**more):
+        groups = [{"params": [w := torch.zeros(2000)], **CORRECTED, **more}]
+        optimizer = oc.compile(oc.optimizers.adam(1.0, privacy=plan(), key=0, **EAGER), groups)
+        for _ in optimizer.batches():
+            optimizer.step(grads=[None], max_norm=1.0)
+        return w
+
+    assert torch.equal(weights(**given), weights(relative_floor=1.0)) == (not given)
+
+
+def test_seeds_are_secret_and_differ_by_step_and_purpose():
+    first, second = Ledger(plan(), None), Ledger(plan(), None)
+    seeds = [own.seed(s, "dropout", r) for own in (first, second) for s in (0, 1) for r in (0, 1)]
+    assert len(set(seeds)) == 8 and seeds[0] == first.seed(0, "dropout", 0)
+    assert all(0 <= seed < 2**63 for seed in seeds)

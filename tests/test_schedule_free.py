@@ -17,7 +17,7 @@ from helpers import (
     through_disk,
     train,
 )
-from opake_compile.optimizers import adamw, schedule_free
+from opake_compile.optimizers import adamw, schedule_free, sgd, weight_ema
 
 OPT = schedule_free(adamw(0.1, **CORRECTED, **EAGER))
 
@@ -71,3 +71,68 @@ def test_a_scheduler_reaches_the_base_and_may_start_at_zero():
 def test_it_shares_its_bases_kernel():
     report = oc.explain(schedule_free(adamw(**CORRECTED)), tensors(0))
     assert report.cost.kernels == 1 and report.kernels[0].source.count('extern "C"') == 1
+
+
+AVERAGES = {
+    "schedule_free": lambda **more: schedule_free(sgd(0.01), **more, **EAGER),
+    "weight_ema": lambda **more: weight_ema(sgd(0.01), 0.9, **more, **EAGER),
+}
+averaging = pytest.mark.parametrize("make", AVERAGES.values(), ids=list(AVERAGES))
+
+
+@averaging
+@pytest.mark.parametrize("when", ["before a step", "before eval", "in eval", "before a save"])
+@pytest.mark.parametrize("how", ["copy_", ".data.copy_", ".data ="])
+def test_weights_that_are_loaded_stay_and_start_the_average_again(make, when, how):
+    ours, untouched = (train(InPlace(make(), tensors(0)), 3) for _ in range(2))
+    param, new = ours.params["large"], tensors(0)["large"]
+    if when == "in eval":
+        ours.optimizer.eval()
+    if how == ".data =":
+        param.data = new.clone()
+    else:
+        (param if how == "copy_" else param.data).copy_(new)
+    if when == "before a save":
+        saved, ours = ours.save(), InPlace(make(), ours.params)
+        ours.load(saved)
+    for run in (ours, untouched):
+        if when != "before eval":
+            run.optimizer.train()
+            run.step(tensors(0, scale=0.0))
+            close(ours.params["large"], new)
+        run.optimizer.eval()
+    close(ours.params, untouched.params | {"large": new})
+
+
+@averaging
+def test_new_weights_reach_an_average_in_8_bits(make):
+    shapes, name = {"w": (64, 256)}, "x" if make is AVERAGES["schedule_free"] else "average"
+    ours = InPlace(make(state_dtype={name: torch.int8}), tensors(0, shapes))
+    ours.step(tensors(1, shapes))
+    ours.params["w"].fill_(5.0)
+    ours.step(tensors(1, shapes, scale=0.0))
+    ours.optimizer.eval()
+    close(ours.params["w"], torch.full((64, 256), 5.0).double(), 0.01)
+
+
+@averaging
+def test_the_same_weights_again_or_a_resume_in_either_order_changes_nothing(make):
+    ours, unbroken = (train(InPlace(make(), tensors(0)), 3) for _ in range(2))
+    weights, saved = clone(ours.params), ours.save()
+    train(ours, 2).load(saved)
+    for steps in (range(3, 5), range(5, 7)):
+        for name, param in ours.params.items():
+            param.zero_().copy_(weights[name])
+        weights = clone(train(ours, steps).params)
+    same(ours.save(), train(unbroken, range(3, 7)).save())
+
+
+def test_a_clamp_after_each_step_does_not_start_the_average_again():
+    w = torch.zeros(2, dtype=torch.float64)
+    optimizer, average = oc.compile(weight_ema(sgd(1.0), 0.5, **EAGER), [w]), None
+    for _ in range(5):
+        optimizer.step(grads=[torch.ones(2).double()])
+        average = w.clone() if average is None else (average + w) / 2
+        w[0].clamp_(min=-2.0)
+    optimizer.eval()
+    close(w, average)

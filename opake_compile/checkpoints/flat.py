@@ -2,6 +2,7 @@
 
     format, rule, step      the format's version, the rule's name, the optimizer's count
     paired                  whether the state has taken a paired stream
+    settings                the run's options and schedules, if it has any, for a load to compare
     steps/LEAF              a leaf's own count
     state/NAME/LEAF         a leaf's state
     inner/NAME/...          the state of a base from another library
@@ -12,6 +13,8 @@ A leaf's name comes last and is never split. Every other part is percent-encoded
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -28,6 +31,7 @@ from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import listing
 from opake_compile.runtime.recoding import Forms, has_codes
 from opake_compile.runtime.state import StateColumns
+from opake_compile.tracing.recipe import WITH
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -66,7 +70,9 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
     run = node.privacy and visit(Entry(f"{prefix}privacy", "", node, "privacy"))
     if notice := private.notice(ledger):
         visit(Entry(f"{prefix}secret", "", notice, "notice"))
-    visit(Entry(f"{prefix}rule", "", node.rule, "rule"))
+    rule, _, settings = node.rule.partition(WITH)
+    visit(Entry(f"{prefix}rule", "", rule, "rule"))
+    visit(Entry(f"{prefix}settings", "", settings, "settings"))
     step = visit(Entry(f"{prefix}step", "", node.step, "count"))
     paired = visit(Entry(f"{prefix}paired", "", node.paired))
     tree, columns = tree_of(node), {}
@@ -101,6 +107,7 @@ def save(state: Any) -> dict[str, Any]:
         if role == "privacy"
         else values.on_host(value, copy=True)
         for path, (_, _, value, role, _) in _entries(state).items()
+        if role != "settings" or value
     }
 
 
@@ -111,7 +118,8 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
             f"A checkpoint is a dict from paths to values; got a {type(saved).__name__}."
         )
     if isinstance(template, State) and opake.wrote(saved):
-        saved = opake.translate(template, saved, rename is not None, strict)
+        bare = dataclasses.replace(template, rule=template.rule.partition(WITH)[0])
+        saved = opake.translate(bare, saved, rename is not None, strict)
     entries = _entries(template)
     runs = _runs(entries, saved)
     if strict and not saved and any(isinstance(e.value, Tensor) for e in entries.values()):
@@ -124,20 +132,37 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
             )
     found = _match(entries, _recoded(entries, saved, rename), rename, strict)
     _check_started(entries, found)
+    for path, entry in entries.items():
+        if entry.role == "settings":
+            compare_settings(found.get(path), entry.value)
 
     def visit(entry: Entry) -> Any:
         path = entry.head + entry.leaf
         if entry.role == "privacy":
             prefix = path.removesuffix("privacy")
             private.check_history(runs[path].ledger, prefix, list(entry.value.shapes), found)
-            return runs[path]
-        if path not in found or entry.role in ("format", "rule", "notice"):
+            return _with_what_it_trained(runs[path], prefix, found)
+        if path not in found or entry.role in ("format", "rule", "settings", "notice"):
             return values.copy_of(entry.value)
         if entry.role == "count":
             return values.count(repr(path), found[path])
         return values.like(repr(path), entry.value, found[path])
 
     return _map(visit, template)
+
+
+def compare_settings(saved: Any, given: str) -> None:
+    """Warn of settings that the saved run had and this one lacks. They are the rule's to give."""
+    try:
+        theirs, ours = (dict(json.loads(text or "{}")) for text in (saved, given))
+    except (TypeError, ValueError):
+        raise CheckpointError("The checkpoint's settings are damaged.") from None
+    if lost := [f"{key}: {value}" for key, value in theirs.items() if ours.get(key) != value]:
+        warnings.warn(
+            f"The saved run had other settings ({'; '.join(lost)}), and the flat layout restores "
+            "only state. To go on as it did, give them again.",
+            stacklevel=4,
+        )
 
 
 def _runs(entries: dict[str, Entry], saved: Mapping[str, Any]) -> dict[str, Run]:
@@ -150,8 +175,15 @@ def _runs(entries: dict[str, Entry], saved: Mapping[str, Any]) -> dict[str, Run]
             run = entries[at].value.privacy if at in entries else None
             found = private.read(run and run.ledger, saved.get(at), saved.get(step))
             if run and found:
-                runs[at] = Run(run.ledger.fork(found), run.leaves)
+                runs[at] = dataclasses.replace(run, ledger=run.ledger.fork(found))
     return runs
+
+
+def _with_what_it_trained(run: Run, prefix: str, found: Mapping[str, Any]) -> Run:
+    """An early run's frozen leaves took steps, and its noise may be tied to their names."""
+    names = {at: leaf.name for at in run.frozen if (leaf := run.leaves[at])}
+    moved = {at for at, name in names.items() if found.get(f"{prefix}steps/{name}")}
+    return dataclasses.replace(run, frozen=run.frozen - moved) if run.ledger.entries.early else run
 
 
 def _check_started(entries: dict[str, Entry], found: Mapping[str, Any]) -> None:

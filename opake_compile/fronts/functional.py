@@ -20,7 +20,7 @@ from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves, trainable
 from opake_compile.runtime.recoding import recode_columns
-from opake_compile.tracing.recipe import Recipe, name_of_all
+from opake_compile.tracing.recipe import WITH, Recipe, name_of_all, settings_of
 
 _MOST_MODELS = 8
 
@@ -56,7 +56,8 @@ class Transformation(GradientTransformation):  # type: ignore[misc]
 
     def batches(self, state: State) -> Iterator[torch.Tensor]:
         """With `privacy=`, the records' indices for each update that is left of a state's run."""
-        return private.required(_ledger_of(state), "batches()").batches()
+        ledger, run = private.required(_ledger_of(state), "batches()"), state.privacy
+        return private.batches(ledger, state.step, run.params if run else list)
 
     def epsilon(self, state: State) -> float:
         """With `privacy=`, the ε that a state's run has spent so far, at the plan's δ."""
@@ -88,6 +89,9 @@ class _Functional:
         if labelling is not None:
             self.name = name_of_all(rule.recipe for rule in labelling.rules)
             self.groups = [rule.recipe.defaults | {"rule": rule} for rule in labelling.rules]
+        recipes = [rule.recipe for rule in labelling.rules] if labelling else [recipe]
+        settings = settings_of(recipe.options, zip(recipes, self.groups, strict=True))
+        self.title = self.name + (settings and WITH + settings)
         self._models: list[tuple[Any, Leaves]] = []
 
     @functools.cached_property
@@ -111,10 +115,9 @@ class _Functional:
         columns, bases = self.engine.initial(leaves, flat, hypers), foreign.bases_of(programs)
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
         ledger = private.start(self.recipe.options)
-        run = private.Run(ledger, leaves.items) if ledger else None
-        return state_of(self.name, 0, False, tree, columns, shapes, inner, run)
+        run = private.run_of(ledger, leaves, flat) if ledger else None
+        return state_of(self.title, 0, False, tree, columns, shapes, inner, run)
 
-    @_torch.outside_torch_compile
     def update(
         self,
         updates: Any,
@@ -131,16 +134,35 @@ class _Functional:
         Args:
             updates: The gradients: a pytree, a `NoisedPytree` or a `SecondMomentNoiseOutput`.
                 With `privacy=`, a `ClippedPytree`.
-            inplace: Lets the next state take the memory of `state`, which must not be used again.
+            inplace: Advances `state` itself, in its own memory, and gives it back.
             max_norm: With `privacy=`, the bound of gradients that are plain tensors.
             noise_stddev: σ, for gradients that are plain tensors.
             noisy_squared_grads: A second stream, for gradients that are plain tensors.
         """
-        if not isinstance(state, State) or state.rule != self.name:
+        undo: list[Callable[[], None]] = []
+        try:
+            noise = noise_stddev, noisy_squared_grads
+            return self._update(updates, state, params, inplace, max_norm, noise, undo)
+        except BaseException:  # such as Ctrl-C. The caller is left with the state that it gave.
+            for function in undo:
+                function()
+            raise
+
+    @_torch.outside_torch_compile
+    def _update(
+        self,
+        updates: Any,
+        state: State,
+        params: Any,
+        inplace: bool,
+        max_norm: Any,
+        noise: tuple[Any, Any],
+        undo: list[Callable[[], None]],
+    ) -> tuple[Any, State]:
+        if not isinstance(state, State) or state.rule.partition(WITH)[0] != self.name:
             found = f"that of {state.rule}" if isinstance(state, State) else type(state).__name__
             raise InputTypeError(f"state must come from {self.name}'s init; got {found}.")
         private.check_plan(state.privacy, self.recipe.options)
-        noise = noise_stddev, noisy_squared_grads
         updates, claim = private.unwrap(_ledger_of(state), updates, max_norm, *noise)
         streams = gradients.unwrap(updates, *noise)
         tree, workers = tree_of(state), self.recipe.options.workers
@@ -148,13 +170,16 @@ class _Functional:
         if self.recipe.options.process_group is not None:
             wanted = (at for at, name in enumerate(tree.names) if name in state.shapes)
             gradients.require_all(tree.names, grads, wanted)
+        if run := state.privacy:
+            run.check(tree.names, grads)
         if params is None:
-            grads = state.privacy.filled(grads) if state.privacy else grads
+            grads = run.filled(grads) if run else grads
             leaves = self._leaves(tree, state.shapes, grads, "gradient", int(workers is not None))
         else:
             flat = tree.flatten(params, "parameters")
             if len(state.shapes) < len(flat):
                 flat = trainable(tree.names, flat)
+            flat = run.trained(flat) if run and run.frozen else flat
             leaves = self._leaves(tree, state.shapes, flat, "parameter", 0)
         squares = streams.squares
         squares = None if squares is None else tree.flatten(squares, "squared gradients")
@@ -163,18 +188,25 @@ class _Functional:
         request = Request(leaves, given, tree.paths, flat, self.groups, columns, *earlier)
         mode = Mode.REUSE_STATE if inplace else Mode.PURE
         step = prepare(self.engine, request, mode, functools.partial(recode_columns, columns))
-        results = step.take(self.engine)
-        new = state_of(
-            state.rule,
-            state.step + 1,
-            step.paired,
-            tree,
-            columns,
-            state.shapes,
-            step.inner,
-            state.privacy,
-        )
-        return tree.unflatten(results), new
+
+        def advanced() -> State:
+            own = tree, columns, state.shapes, step.inner, run
+            return state_of(self.title, state.step + 1, step.paired, *own)
+
+        def overwrite() -> None:
+            vars(state).update(vars(advanced()), _is_child=None)
+
+        if step.schedule.mode == Mode.REUSE_STATE:
+            return tree.unflatten(step.take(self.engine, overwrite)), state
+        if step.privacy is None:
+            return tree.unflatten(step.take(self.engine)), advanced()
+        # The step counts last of all, so that a signal's handler finds `state` still current.
+        ledger = step.privacy.ledger
+        updates = self.engine.step(step.schedule, step.inputs, ledger.end, step.privacy.begin)
+        result = tree.unflatten(updates), advanced()
+        undo.append(ledger.way_back())
+        step.privacy.commit()
+        return result
 
     def _leaves(self, tree: Tree, shapes: Any, tensors: list[Any], what: str, lead: int) -> Leaves:
         """The description of the model, which is kept because plans are found by it."""

@@ -13,19 +13,21 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from opake_compile import _torch
+from opake_compile.checkpoints import flat, values
 from opake_compile.checkpoints import optimizer as checkpoints
-from opake_compile.checkpoints import values
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
-from opake_compile.fronts import diagnostics, gradients, habits, private
+from opake_compile.fronts import averages, diagnostics, gradients, habits, private
 from opake_compile.fronts.groups import PAIRED, STEP, TRAIN_PARAM, TRAINING, GroupedOptimizer, Model
 from opake_compile.fronts.parameters import check_twins, trained
 from opake_compile.fronts.preparation import Request, prepare
 from opake_compile.fronts.trees import listing
 from opake_compile.runtime import recoding
+from opake_compile.runtime.interrupts import Uninterrupted
 from opake_compile.runtime.leaves import FLOATS, Leaves
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.state import StateColumns
+from opake_compile.tracing.recipe import settings_of
 
 _grad = operator.attrgetter("grad")
 
@@ -51,6 +53,10 @@ class CompiledOptimizer(GroupedOptimizer):
         super()._reset()
         self._last_step: diagnostics.LastStep | None = None
         self._state_keys = -1
+        self._has_flags = False  # a private step has found a parameter that requires grad
+        self._watch = averages.Watch()
+        if self._ledger is not None:
+            self._engine.noise = self._ledger.form
 
     def __getstate__(self) -> dict[str, Any]:
         state = {param: checkpoints.copied(own) for param, own in self.state.items()}
@@ -92,7 +98,8 @@ class CompiledOptimizer(GroupedOptimizer):
 
     def batches(self) -> Iterator[Tensor]:
         """With `privacy=`, the records' indices for each step that is left. Each takes one step."""
-        return private.required(self._ledger, "batches()").batches()
+        ledger = private.required(self._ledger, "batches()")
+        return private.batches(ledger, self.param_groups[0][STEP], lambda: self._model().params)
 
     def epsilon(self) -> float:
         """With `privacy=`, the ε that the steps so far have spent, at the plan's δ."""
@@ -108,13 +115,14 @@ class CompiledOptimizer(GroupedOptimizer):
         squares = streams.squares
         if squares is not None:
             squares = model.matcher.match(squares, "squared gradients")[0]
+        self._follow_new_weights()
         states = self._states(model)
         state = StateColumns({"step": [own.get("step", 0) for own in states]})
         if claim is None:
             changing = [p for p, grad in zip(model.params, grads, strict=True) if grad is not None]
             params = self._taking_part(model, grads, len(changing))
         else:  # every trained parameter moves, with a gradient or without
-            params = self._describe(model, private.trained_only(model.params))
+            params = self._describe(model, self._privately_trained(model, streams, grads))
             changing = [param for param in params if param is not None]
         if not changing:
             if streams.grads is None and not any(param.requires_grad for param in model.params):
@@ -149,8 +157,34 @@ class CompiledOptimizer(GroupedOptimizer):
                 group[STEP], group[PAIRED] = count + 1, step.paired
             self._inner, self._state_keys = step.inner, sum(map(len, states))
             self._last_step = diagnostics.LastStep(step.schedule, step.inputs.hypers)
+            if claim is not None and streams.grads is None:
+                private.drop_grads(changing)
+            self._watch.look()
 
+        self._watch.aim(step.schedule, params)
         step.take(self._engine, commit)
+
+    def _privately_trained(
+        self, model: Model, streams: gradients.Streams, grads: list[Any]
+    ) -> list[Any]:
+        """Where nothing requires grad, the model is either frozen or made of bare tensors."""
+        if any(param.requires_grad for param in model.params):
+            self._has_flags = True
+            return [param if param.requires_grad else None for param in model.params]
+        is_idle = streams.grads is None and all(grad is None for grad in grads)
+        if self._has_flags or (is_idle and isinstance(model.params[0], torch.nn.Parameter)):
+            raise ConfigurationError(f"Every parameter is frozen. {private.ONE_SET}")
+        return [param if param.is_floating_point() else None for param in model.params]
+
+    def _follow_new_weights(self) -> None:
+        """Let the state's copies of a parameter start again from weights that were put into it."""
+        if replaced := self._watch.replaced():
+            params = self._model().params
+            with Uninterrupted(), torch.inference_mode(False), torch.no_grad():
+                for at, _, program in self._programs(replaced.__contains__):
+                    averages.restart(program, params[at], self.state[params[at]])
+                self._state_keys = -1
+                self._watch.look(is_still=True)
 
     def _states(self, model: Model) -> list[dict[str, Any]]:
         try:
@@ -206,25 +240,33 @@ class CompiledOptimizer(GroupedOptimizer):
     def eval(self) -> None:
         """Put into the model the average of its weights, if the rule publishes one."""
         if self.param_groups[0][TRAINING]:
-            for param, name in self._published():
-                self.state[param][TRAIN_PARAM] = param.detach().clone()
-                average = self.state[param].get(name)
-                if average is None:  # it is kept in 8 bits
-                    whole = recoding.Forms(name, self.state[param], {}).value(name)
-                    average = values.like(name, param, whole)
-                param.copy_(average)
-                for group in self.param_groups:
-                    group[TRAINING] = False
+            self._follow_new_weights()
+            published = self._published()
+            with Uninterrupted():
+                for param, name in published:
+                    self.state[param][TRAIN_PARAM] = param.detach().clone()
+                    average = self.state[param].get(name)
+                    if average is None:  # it is kept in 8 bits
+                        whole = recoding.Forms(name, self.state[param], {}).value(name)
+                        average = values.like(name, param, whole)
+                    param.copy_(average)
+                    for group in self.param_groups:
+                        group[TRAINING] = False
+                self._watch.start([param for param, _ in published])
 
     @torch.no_grad()
     def train(self) -> None:
-        """Undo `eval`, exactly."""
+        """Undo `eval`, exactly. Weights that were loaded since then stay."""
         if not self.param_groups[0][TRAINING]:
-            for param in self._model().params:
-                if self.state[param].get(TRAIN_PARAM) is not None:
+            self._follow_new_weights()
+            params = self._model().params
+            swapped = [param for param in params if self.state[param].get(TRAIN_PARAM) is not None]
+            with Uninterrupted():
+                for param in swapped:
                     param.copy_(self.state[param].pop(TRAIN_PARAM))
-            for group in self.param_groups:
-                group[TRAINING] = True
+                for group in self.param_groups:
+                    group[TRAINING] = True
+                self._watch.start(swapped)
 
     def diagnostics(self) -> dict[str, Any]:
         """How much of the second moment is noise, and how hard the last step was clipped.
@@ -239,9 +281,15 @@ class CompiledOptimizer(GroupedOptimizer):
             self._opt.recipe.options, programs, states, self._hypers(), self._last_step
         )
 
+    def _settings(self) -> str:
+        self._model()
+        groups = zip(self._recipes(), self.param_groups, strict=True)
+        return settings_of(self._engine.recipe.options, groups)
+
     def state_dict(self) -> dict[str, Any]:
         """Copies of the state and the groups, which `torch.load(weights_only=True)` reads."""
         self._model()
+        self._follow_new_weights()
         with self.register_state_dict_post_hook(checkpoints.completed, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
@@ -249,10 +297,16 @@ class CompiledOptimizer(GroupedOptimizer):
         """Load one of ours, one of the rule's twin in torch, or a flat one, ours or Opake's."""
         if not isinstance(state_dict, dict):
             raise CheckpointError(f"Pass the dict that torch.load gives; got {state_dict!r:.60}.")
+        if "settings" in state_dict and "param_groups" not in state_dict:
+            state_dict = dict(state_dict)
+            flat.compare_settings(state_dict.pop("settings"), self._settings())
         loaded = checkpoints.Loader(self)
         with (
             self.register_load_state_dict_pre_hook(loaded.check),
             self.register_load_state_dict_post_hook(loaded.install, prepend=True),
         ):
             super().load_state_dict(state_dict)
-        self._last_step, self._state_keys = None, -1
+        # The model's weights may be loaded before or after, so no change of them counts yet.
+        self._last_step, self._state_keys, self._watch = None, -1, averages.Watch()
+        if self._ledger is not None:
+            self._engine.noise = self._ledger.form

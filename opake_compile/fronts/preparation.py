@@ -64,7 +64,7 @@ class Prepared:
         if self.privacy is None:
             return engine.step(self.schedule, self.inputs, commit)
         counted = functools.partial(self.privacy.commit, commit)
-        return engine.step(self.schedule, self.inputs, counted, self.privacy.ledger.begin)
+        return engine.step(self.schedule, self.inputs, counted, self.privacy.begin)
 
 
 def prepare(
@@ -78,7 +78,7 @@ def prepare(
     if (claim := request.privacy) is not None:
         counts, skips = request.state.columns["step"], engine.recipe.options.skip_nonfinite
         grads = private.completed(claim, request.step, leaves, streams.grads, counts, skips)
-        streams = streams._replace(grads=grads)
+        streams, engine.noise = streams._replace(grads=grads), claim.ledger.form
     tensors = {GRAD: leaves.checked(GRAD, "gradient", streams.grads, workers)}
     if request.params is not None:
         tensors[PARAM] = request.params

@@ -6,25 +6,31 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.privacy import checks
 from opake_compile.privacy.ledger import Ledger, Release
 from opake_compile.runtime.inputs import GRAD, Inputs
 from opake_compile.runtime.leaves import Leaf, Leaves
-from opake_compile.runtime.sharding import is_dtensor
+from opake_compile.runtime.sharding import is_dtensor, local
 from opake_compile.tracing.recipe import Options
 
 _NARROW = {torch.bfloat16, torch.float16}
 _SAMPLED_LEAVES, _SAMPLED_ELEMENTS = 4, 4096
+ONE_SET = (
+    "A private run trains one set of parameters from its first step to its last. Choose them "
+    "before it starts."
+)
 
 
 @dataclass(frozen=True)
@@ -40,24 +46,59 @@ class ClippedPytree:
     max_norm: Any
 
 
+class FiniteSum(ClippedPytree):
+    """From our own clipping: finite, and of this step's batch. A step checks neither."""
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """What a functional state holds of its run. All states of the run share it.
 
     Attributes:
         leaves: The parameters at `init`, for a step that is given neither them nor a gradient.
+        frozen: The places of those that take no part.
+        live: By place, those that required grad, for as long as the caller keeps them.
     """
 
     ledger: Ledger
     leaves: Sequence[Leaf | None]
+    frozen: frozenset[int] = frozenset()
+    live: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: Any) -> Run:
         return self
 
+    def __reduce__(self) -> Any:
+        return Run, (self.ledger, self.leaves, self.frozen)
+
+    def params(self) -> list[Tensor]:
+        """The parameters that may have a `.grad`."""
+        return [param for ref in self.live.values() if (param := ref()) is not None]
+
+    def check(self, names: Sequence[str], grads: Sequence[Any]) -> None:
+        """Raise if a leaf was frozen or unfrozen since `init`."""
+        for at in self.frozen:
+            if grads[at] is not None:
+                raise _changed(names[at], "was frozen at init, but has a gradient")
+        for at, ref in self.live.items():
+            if grads[at] is None and (param := ref()) is not None and not param.requires_grad:
+                raise _changed(names[at], "is frozen, but was trained")
+
+    def trained(self, tensors: list[Any]) -> list[Any]:
+        """The tensors, with `None` for each frozen leaf."""
+        return [None if at in self.frozen else tensor for at, tensor in enumerate(tensors)]
+
     def filled(self, grads: Sequence[Any]) -> list[Any]:
         """The gradients, with zeros for each trained leaf that has none."""
-        pairs = zip(self.leaves, grads, strict=True)
+        pairs = zip(self.trained(list(self.leaves)), grads, strict=True)
         return [_zeros(leaf) if leaf and grad is None else grad for leaf, grad in pairs]
+
+
+def run_of(ledger: Ledger, leaves: Leaves, params: Sequence[Tensor | None]) -> Run:
+    """The run of a functional state. If no parameter requires grad, none counts as frozen."""
+    given = {at: param for at, param in enumerate(params) if param is not None}
+    live = {at: weakref.ref(param) for at, param in given.items() if param.requires_grad}
+    return Run(ledger, leaves.items, frozenset(given.keys() - live.keys() if live else ()), live)
 
 
 class Claim(NamedTuple):
@@ -65,11 +106,12 @@ class Claim(NamedTuple):
 
     ledger: Ledger
     max_norm: float
+    is_ours: bool = False
 
 
 def check_plan(run: Run | None, options: Options) -> None:
     """Raise unless a functional state belongs to the plan of the rule that it is given to."""
-    if (run and run.ledger.plan) != options.privacy:
+    if (run and run.ledger.given) != options.privacy:
         raise ConfigurationError(
             "The state was made with another privacy= than this rule has. Use its own init."
         )
@@ -89,6 +131,22 @@ def required(ledger: Ledger | None, what: str) -> Ledger:
     return ledger
 
 
+def batches(ledger: Ledger, step: int, params: Callable[[], Iterable[Tensor]]) -> Iterator[Tensor]:
+    """The batches that are left. Each starts with no `.grad`, which could only be another's."""
+
+    def with_no_grads(indices: Tensor) -> Tensor:
+        drop_grads(params())
+        return indices
+
+    return map(with_no_grads, ledger.batches(step))
+
+
+def drop_grads(params: Iterable[Tensor]) -> None:
+    """Let no later step release these parameters' `.grad`."""
+    for param in params:
+        param.grad = None
+
+
 def unwrap(
     ledger: Ledger | None, grads: Any, max_norm: Any, *noise: Any
 ) -> tuple[Any, Claim | None]:
@@ -102,6 +160,7 @@ def unwrap(
             "With privacy= the optimizer adds the noise itself, and these gradients say that they "
             "have some. Pass them clipped and without noise, or drop privacy=."
         )
+    is_ours = isinstance(grads, FiniteSum)
     if hasattr(grads, "pytree") and hasattr(grads, "max_norm"):
         if max_norm is not None:
             raise ConfigurationError("The gradients carry their bound already. Drop max_norm=.")
@@ -115,7 +174,7 @@ def unwrap(
         )
     if hasattr(max_norm, "for_path"):  # Opake's PerGroup
         max_norm = math.hypot(*(checks.real("max_norm", v) for v in max_norm.values.values()))
-    return grads, Claim(ledger, checks.positive("max_norm", max_norm))
+    return grads, Claim(ledger, checks.positive("max_norm", max_norm), is_ours)
 
 
 def catch_grad_scaler(optimizer: torch.optim.Optimizer) -> None:
@@ -131,14 +190,6 @@ def refuse_grad_scaler(optimizer: torch.optim.Optimizer) -> None:
             "A private step takes no GradScaler, whose skips and scale depend on gradients "
             "without noise. Use autocast with bfloat16, which needs none."
         )
-
-
-def trained_only(params: Sequence[Tensor]) -> list[Tensor | None]:
-    """The parameters, with `None` for the frozen ones."""
-    result = [param if param.requires_grad else None for param in params]
-    if all(param is None for param in result):  # bare tensors, none of which counts as frozen
-        return [param if param.is_floating_point() else None for param in params]
-    return result
 
 
 def completed(
@@ -160,6 +211,9 @@ def completed(
     """
     claim.ledger.check_step(step)
     filled = list(grads)
+    if claim.ledger.is_empty:  # a loop may pass over an empty batch, and hand on what it had
+        last = claim.ledger.released
+        grads = [None if _is_among(grad, last) else grad for grad in grads]
     if skips:  # the leaves then lag together. A count on a device is of a leaf that has started.
         step = max([count for count in counts if not isinstance(count, Tensor)], default=0)
         counts = [step if isinstance(count, Tensor) else count for count in counts]
@@ -185,12 +239,24 @@ class Step(NamedTuple):
     ledger: Ledger
     release: Release
     names: str
+    grads: Sequence[Any]
 
-    def commit(self, also: Callable[[], None] | None) -> None:
+    def begin(self) -> None:
+        """Note that its writes start."""
+        self.ledger.begin(self.release)
+
+    def commit(self, also: Callable[[], None] | None = None) -> None:
         """Count the step, after the front has."""
         if also is not None:
             also()
+        released = {id(grad): (weakref.ref(grad), _torch.version(grad)) for grad in self.grads}
+        self.ledger.released = self.ledger.released | released if self.ledger.is_empty else released
         self.ledger.commit(self.release, self.names)
+
+
+def _is_among(grad: Any, released: dict[int, tuple[weakref.ref[Tensor], int]]) -> bool:
+    ref, version = released.get(id(grad), (None, None))
+    return bool(ref and version == _torch.version(grad) and ref() is grad)
 
 
 def prepare(claim: Claim, leaves: Leaves, inputs: Inputs, mode: Mode) -> Step:
@@ -205,11 +271,23 @@ def prepare(claim: Claim, leaves: Leaves, inputs: Inputs, mode: Mode) -> Step:
     if group is not None:
         _check_meshes(leaves.items, group)
         sample = _fingerprint(inputs.tensors[GRAD])
-    release = ledger.release(claim.max_norm, names, sample)
+    grads = [] if claim.is_ours else [g for g in inputs.tensors[GRAD] if g is not None]
+    release = ledger.release(claim.max_norm, names, sample, _fault(grads))
     inputs.keys |= release.keys
     inputs.numbers |= release.numbers
     inputs.sigma = release.sigma
-    return Step(ledger, release, names)
+    return Step(ledger, release, names, grads)
+
+
+@torch.no_grad()
+def _fault(grads: Sequence[Tensor]) -> Tensor | None:
+    """Whether any element is not finite. A sum is the quickest read of a CPU's tensor."""
+    parts = [part for grad in grads if not (part := local(grad, quickly=True)).is_meta]
+    totals = [part.sum() for part in parts if part.is_cpu]
+    if len(totals) < len(parts):  # one launch for many tensors
+        norm = torch.nn.utils.get_total_norm([part for part in parts if not part.is_cpu])
+        totals = [norm, *(total.to(norm.device) for total in totals)]
+    return ~torch.stack(totals).isfinite().all() if totals else None
 
 
 @functools.lru_cache(maxsize=8)
@@ -219,10 +297,7 @@ def _digest_of_names(leaves: Leaves) -> str:
 
 
 def _changed(name: str, fault: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"{name!r} {fault}. A private run trains one set of parameters from its first step to its "
-        "last. Choose them before it starts."
-    )
+    return ConfigurationError(f"{name!r} {fault}. {ONE_SET}")
 
 
 def _zeros(leaf: Leaf) -> Tensor:

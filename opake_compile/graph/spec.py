@@ -82,10 +82,12 @@ class Noise:
     Attributes:
         kept: How many earlier steps' noise it mixes in, which is kept as state.
         redrawn: It mixes in the last step's fresh noise, which is drawn again.
+        floor: The correction's `relative_floor`, where it was given no floor.
     """
 
     kept: int = 0
     redrawn: bool = False
+    floor: float | None = 1.0
 
     @property
     def correlated(self) -> bool:

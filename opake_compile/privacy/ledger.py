@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import math
 import secrets
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,18 +18,23 @@ from torch import Tensor
 
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.graph import spec
-from opake_compile.privacy import sampling
-from opake_compile.privacy.plans import Plan
+from opake_compile.privacy import accounting, sampling
+from opake_compile.privacy.mechanisms import Sampling
+from opake_compile.privacy.plans import FLAWS, KEYED, NOT_FINITE, Plan
 
 OPTIMIZERS, CALLERS = "the optimizer's", "the caller's"
 
 
 class Release(NamedTuple):
-    """What one step's kernels need: a key for each stream, the numbers, and the noise's σ."""
+    """What one step's kernels need: a key for each stream, the numbers, and the noise's σ.
+
+    `fault` tells whether a gradient is not finite. On a device it is a tensor, and stays unread.
+    """
 
     keys: dict[str, bytes]
     numbers: dict[str, float]
     sigma: float
+    fault: Tensor | bool | None
 
 
 @dataclass(frozen=True)
@@ -36,17 +42,36 @@ class Entries:
     """What a checkpoint keeps of a run.
 
     Attributes:
+        plan: The run's own, whose multiplier and sampling stay as they were at its start.
         run: Names the run, and is the key of its groups. The guarantee holds if it is known.
         batches: Whose they are, from the first step on.
         last_key: The key of the last step's noise, if the next step draws that again.
         names: A digest of the leaves' names, on which that noise depends too.
+        early: It began in a release with no default floor, where frozen leaves could be trained.
+        taken: The steps of all its `branches`, if it is known to have several.
     """
 
+    plan: Plan
     run: str
     steps: int = 0
     batches: str = ""
     last_key: str = dataclasses.field(default="", repr=False)
     names: str = ""
+    early: bool = True
+    taken: int = 0
+    branches: int = 1
+
+
+@dataclass
+class _Tally:
+    """What this process has seen of a run, through all the optimizers that loaded it."""
+
+    furthest: int = 0
+    taken: int = 0
+    branches: int = 1
+
+
+_TALLIES: dict[str, _Tally] = {}
 
 
 def _derived(*parts: object) -> bytes:
@@ -59,51 +84,83 @@ def _terms(plan: Plan) -> dict[str, Any]:
     return {name: getattr(plan, name) for name in names} | {"noise": repr(plan.noise)}
 
 
+def _resumed(plan: Plan, terms: dict[str, Any], flaw: str) -> Plan:
+    """The plan of a checkpoint's run, if this one was made with the same arguments."""
+    multiplier, target = terms["noise_multiplier"], plan._target
+    others = ["records", "batch_size", "steps", "delta", "noise"]
+    differing = [name for name in others if terms.get(name) != _terms(plan)[name]]
+    if not differing:
+        # Early checkpoints do not say, and their λ-CGD took whole groups.
+        whole = round(plan.records / plan.batch_size), 1.0
+        drawn = terms.get("sampling", whole if plan.noise.form.redrawn else plan.sampling)
+        flaw = flaw if flaw and FLAWS[flaw] else plan._flaw
+        own = replace(plan, noise_multiplier=multiplier, _sampling=Sampling(*drawn), _flaw=flaw)
+        # Another accountant may have found another multiplier for the same ε.
+        if multiplier == plan.noise_multiplier or (
+            target is not None
+            and (
+                terms["epsilon"] == target if "epsilon" in terms else own.epsilon() < 1.01 * target
+            )
+        ):
+            return own
+    name = (*differing, "noise_multiplier")[0]
+    raise CheckpointError(
+        f"The checkpoint is of another plan: its {name} is {terms.get(name)}, and this one's is "
+        f"{_terms(plan)[name]}. Resume with the plan that the run began with."
+    )
+
+
 class Ledger:
     """Hands out each step's batch and keys once, and refuses whatever the plan does not cover.
 
     A batch is a function of its step and of a secret that is never saved. Asking again gives the
     same batch, so that nobody can redraw one that they dislike, and a resumed run draws afresh.
+
+    Attributes:
+        given: The plan as the rule has it. `plan` is the run's, which a checkpoint may change.
+        form: What the compiler has to know of the run.
+        is_empty: The batch that `batches` has handed out is known to have no record.
+        released: What the front remembers of the last step's gradients.
     """
 
+    entries: Entries
+    _tally: _Tally
+    _groups: list[sampling.Indices]
+    _is_branch: bool
+
     def __init__(self, plan: Plan, key: int | None) -> None:
-        self.plan, self._key = plan, None if key is None else int(key)
+        self.given, self._key = plan, None if key is None else int(key)
         if key is not None:
-            warnings.warn(
-                "key= makes the noise and the batches replay, so this run is not private. Leave "
-                "it out, except in tests.",
-                stacklevel=4,
-            )
+            warnings.warn(f"{FLAWS[KEYED]} Leave it out, except in tests.", stacklevel=4)
         self._check_job()
         offers = self._exchange("plans", _terms(plan), self._new_key("run") + self._new_key("draw"))
-        self.entries = Entries(offers[:32].hex())
-        self._secret, self._forks = offers[32:], 0
-        self._groups: list[sampling.Indices] = []
-        self._reader = object()
-        self._in_hand = self._writing = False
+        self._secret, self._forks = offers[0][32:], 0
+        self.released: Any = {}
+        self._faults: Tensor | None = None
+        self.restore(Entries(plan, offers[0][:32].hex(), early=False))
 
     def __deepcopy__(self, memo: Any) -> Ledger:
         return self  # so that of an optimizer and its copy, only one can go on
 
     def __reduce__(self) -> Any:
-        return _unpickled, (self.plan, self._key, self.save(self.steps))
+        return _unpickled, (self.given, self._key, self.save(self.steps))
 
     def _new_key(self, *purpose: object) -> bytes:
         return secrets.token_bytes(32) if self._key is None else _derived(self._key, *purpose)
 
     def _check_job(self) -> None:
-        if self.plan.ranks is None and dist.is_initialized() and dist.get_world_size() > 1:
+        if self.given.ranks is None and dist.is_initialized() and dist.get_world_size() > 1:
             raise ConfigurationError(
                 f"This job has {dist.get_world_size()} ranks, and the plan does not say which of "
                 "them share the run. Pass ranks=torch.distributed.group.WORLD, or a smaller "
                 "group. For make_private, wrap the model in DistributedDataParallel."
             )
 
-    def _exchange(self, what: str, shared: dict[str, Any], offer: bytes) -> bytes:
-        """The first rank's offer, if all ranks agree on what they must share."""
-        group = self.plan.ranks
+    def _exchange(self, what: str, shared: dict[str, Any], offer: Any) -> list[Any]:
+        """Each rank's offer, if all agree on what they must share."""
+        group = self.given.ranks
         if group is None:
-            return offer
+            return [offer]
         everyones: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(everyones, (shared, offer), group)
         for name, value in shared.items():
@@ -113,7 +170,12 @@ class Ledger:
                     f"The ranks' {what} differ in their {name}. "
                     + (advice if name == "gradients" else "Every rank must give the same.")
                 )
-        return bytes(everyones[0][1])
+        return [theirs for _, theirs in everyones]
+
+    @property
+    def plan(self) -> Plan:
+        """The run's plan. Its `describe` says first if the run is not private."""
+        return self.entries.plan
 
     @property
     def steps(self) -> int:
@@ -128,7 +190,31 @@ class Ledger:
                 f"plan.epsilon(steps={self.steps}) gives the ε that holds if {self.plan.sampling}. "
                 "A shuffled loader does not do that."
             )
-        return self.plan.epsilon(self.steps + self._writing)
+        self._read_faults()
+        plan, (_, taken, branches) = self.plan, dataclasses.astuple(self._tally)
+        if plan._flaw == NOT_FINITE:
+            return math.inf
+        if branches == 1:
+            return plan.epsilon(self.steps + self._writing)
+        releases = plan.noise.releases(plan.sampling, taken + self._writing)
+        if plan.noise.form.correlated:  # a record's earlier steps reach into every branch
+            times, rate, reach = plan.noise.releases(plan.sampling, plan.steps)
+            releases = accounting.Releases(times * branches, rate, reach * math.sqrt(branches))
+        return accounting.epsilon(releases, plan.noise_multiplier, plan.delta)
+
+    def _read_faults(self) -> None:
+        """Wait for the device, and record whether any gradient so far was not finite."""
+        if self._faults is not None and self._faults.item():
+            self._spoil()
+        self._faults = None
+
+    def _spoil(self) -> None:
+        if self.plan._flaw != NOT_FINITE:
+            advice = (
+                "Its ε is infinite. Count such a record as zero before the gradients are summed."
+            )
+            warnings.warn(f"{FLAWS[NOT_FINITE]} {advice}", stacklevel=2)
+            self.entries = replace(self.entries, plan=replace(self.plan, _flaw=NOT_FINITE))
 
     def batch(self, step: int) -> Tensor:
         """This rank's part of a step's batch."""
@@ -169,8 +255,9 @@ class Ledger:
         """Note that the caller holds the next step's batch."""
         self._in_hand = True
 
-    def batches(self) -> Iterator[Tensor]:
-        """The batches that are left, one for each step."""
+    def batches(self, step: int) -> Iterator[Tensor]:
+        """The batches that are left for an optimizer that has taken `step` steps."""
+        self._check_current(step)
         return self._batches(self.new_reader())
 
     def _batches(self, reader: object) -> Iterator[Tensor]:
@@ -183,8 +270,9 @@ class Ledger:
                 )
             if self.steps == self.plan.steps:
                 return
-            self.hand_over()
-            yield self.batch(self.steps)
+            indices = self.batch(self.steps)
+            self._in_hand, self.is_empty = True, self.plan.ranks is None and not len(indices)
+            yield indices
 
     def _check_current(self, step: int) -> None:
         if self._writing:
@@ -196,7 +284,7 @@ class Ledger:
             raise ConfigurationError(
                 f"This state is at step {step}, but its run is at step {self.steps}. A private "
                 "state is used once, since ε covers one run with no branches. Go on with the "
-                "newest."
+                "newest, and make a new optimizer, not a copy, for another run."
             )
 
     def check_step(self, step: int) -> None:
@@ -208,12 +296,13 @@ class Ledger:
                 "its ε. Plan for more steps from the start."
             )
 
-    def release(self, max_norm: float, names: str, gradients: str) -> Release:
+    def release(self, max_norm: float, names: str, gradients: str, fault: Tensor | None) -> Release:
         """The noise of the next step. Nothing counts until `begin`.
 
         Args:
             names: A digest of the trained leaves' names.
             gradients: A digest of gradients that must be the same on every rank.
+            fault: Whether any gradient is not finite, unless that cannot be.
         """
         self._check_job()
         entries, noise, step = self.entries, self.plan.noise, self.steps
@@ -230,50 +319,84 @@ class Ledger:
         shared = {
             "checkpoint": (entries.run, step, entries.last_key),
             "source of batches": self._in_hand,
-            "draws, after unequal numbers of loads": _derived(self._secret.hex(), "digest"),
+            "draws, after unequal numbers of loads": _derived(
+                self._secret.hex(), "digest", self._forks
+            ),
             "max_norm": max_norm,
             "parameters' names": names,
             "gradients": gradients,
         }
-        keys = {spec.FRESH: self._exchange("steps", shared, self._new_key("noise", step))}
+        # Ranks wait for their devices anyway, and each may hold other shards.
+        is_known = fault is None or fault.is_cpu or self.plan.ranks is not None
+        offer = self._new_key("noise", step), is_known and bool(fault)
+        offers = self._exchange("steps", shared, offer)
+        keys = {spec.FRESH: offers[0][0]}
         if noise.form.redrawn:
             keys[spec.REDRAWN] = bytes.fromhex(entries.last_key) or bytes(32)
         numbers = dict(zip(noise.form.weights, noise.weights(step), strict=True))
         numbers[spec.SCALE] = self.plan.noise_multiplier * max_norm
-        return Release(keys, numbers, self.plan.stddevs[step] * max_norm)
+        found = any(is_faulty for _, is_faulty in offers) if is_known else fault
+        return Release(keys, numbers, self.plan.stddevs[step] * max_norm, found)
 
-    def begin(self) -> None:
+    def begin(self, release: Release) -> None:
         """Note that the step's writes start."""
+        if isinstance(fault := release.fault, Tensor):
+            self._faults = fault if self._faults is None else fault | self._faults.to(fault.device)
+        elif fault:
+            self._spoil()
+        if self.steps < self._tally.furthest and not self._is_branch:
+            warnings.warn(
+                f"This run has taken step {self.steps} before, in another optimizer or state. "
+                "epsilon() counts the steps of both, and may pass the plan's ε.",
+                stacklevel=2,
+            )
+            self._is_branch, self._tally.branches = True, self._tally.branches + 1
         self._writing = True
+
+    def end(self) -> None:
+        """Note that the writes are done. Into new memory, they publish nothing yet."""
+        self._writing = False
 
     def commit(self, release: Release, names: str) -> None:
         """Count the step."""
         batches = self.entries.batches or (OPTIMIZERS if self._in_hand else CALLERS)
-        last = (release.keys[spec.FRESH].hex(), names) if self.plan.noise.form.redrawn else ("", "")
-        self.entries = Entries(self.entries.run, self.steps + 1, batches, *last)
-        self._in_hand = self._writing = False
+        last_key = release.keys[spec.FRESH].hex() if self.form.redrawn else ""
+        own: dict[str, Any] = {"last_key": last_key, "names": last_key and names}
+        self.entries = replace(self.entries, steps=self.steps + 1, batches=batches, **own)
+        self._tally.taken += 1
+        self._tally.furthest = max(self._tally.furthest, self.steps)
+        self._in_hand = self._writing = self.is_empty = False
+
+    def way_back(self) -> Callable[[], None]:
+        """What takes back a later `commit`, for a step whose results reached nobody."""
+        own, tally = dict(vars(self)), dict(vars(self._tally))
+
+        def undo() -> None:
+            vars(self).update(own)
+            vars(self._tally).update(tally)
+
+        return undo
 
     def save(self, step: int) -> str:
         """The run as JSON. Being one string, it passes through any checkpoint's format whole."""
         self._check_current(step)
-        return json.dumps({"plan": _terms(self.plan), **dataclasses.asdict(self.entries)})
+        self._read_faults()
+        plan, tally = self.plan, self._tally
+        terms = _terms(plan) | {"epsilon": plan._target, "sampling": plan.sampling}
+        own = {"taken": tally.taken * (tally.branches > 1), "branches": tally.branches}
+        return json.dumps(vars(self.entries) | own | {"plan": terms, "flaw": plan._flaw})
 
     def read(self, saved: object, step: int) -> Entries:
         """The entries of a checkpoint at `step`, if this run may go on from them."""
         try:
             found = json.loads(saved)  # type: ignore[arg-type]
-            terms, entries = dict(found.pop("plan")), Entries(**found)
+            plan = _resumed(self.given, dict(found.pop("plan")), found.pop("flaw", ""))
+            entries = Entries(plan, **found)
             key_size = len(bytes.fromhex(entries.last_key))
         except (TypeError, ValueError, KeyError, AttributeError):
             raise CheckpointError("The checkpoint's privacy state is damaged.") from None
-        for name, ours in _terms(self.plan).items():
-            if terms.get(name) != ours:
-                raise CheckpointError(
-                    f"The checkpoint is of another plan: its {name} is {terms.get(name)}, and "
-                    f"this one's is {ours}. Resume with the plan that the run began with."
-                )
         if (
-            type(entries.steps) is not int
+            {type(entries.steps), type(entries.taken), type(entries.branches)} != {int}
             or entries.steps != step
             or entries.batches not in ((OPTIMIZERS, CALLERS) if step else ("",))
             or key_size != (32 if step and self.plan.noise.form.redrawn else 0)
@@ -294,13 +417,24 @@ class Ledger:
     def restore(self, entries: Entries) -> None:
         """Go on from what `read` gave."""
         self.entries, self._groups, self._reader = entries, [], object()
-        self._in_hand = self._writing = False
+        self._in_hand = self._writing = self._is_branch = self.is_empty = False
+        form = entries.plan.noise.form
+        self.form = replace(form, floor=None) if entries.early else form
+        # Runs with the same key have the same name, and no guarantee to keep.
+        tally = _Tally() if entries.plan._flaw else _TALLIES.setdefault(entries.run, _Tally())
+        tally.furthest = max(tally.furthest, entries.steps)
+        tally.taken = max(tally.taken, entries.taken, entries.steps)
+        tally.branches, self._tally = max(tally.branches, entries.branches), tally
 
     def fork(self, entries: Entries) -> Ledger:
-        """A ledger that goes on from what `read` gave, with draws of its own."""
+        """A ledger that goes on from what `read` gave: this one, if that is where it stands."""
+        self._forks += 1
+        if (entries.run, entries.steps) == (self.entries.run, self.steps) and (
+            self.steps or self._key is None
+        ):
+            return self
         other = object.__new__(Ledger)
         vars(other).update(vars(self), _forks=0)
-        self._forks += 1
         if self._key is None:
             other._secret = _derived(self._secret.hex(), "fork", self._forks)
         other.restore(entries)

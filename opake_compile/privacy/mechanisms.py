@@ -119,10 +119,12 @@ class LambdaCGD(Mechanism):
         return Noise(redrawn=True)
 
     def sampling(self, records: int, batch_size: int) -> Sampling:
-        return Sampling(round(records / batch_size), 1.0)
+        groups = records // batch_size
+        return Sampling(groups, groups * batch_size / records)
 
     def releases(self, sampling: Sampling, steps: int) -> Releases:
         # No entry of C is negative, so the worst record is in group 0 and always pulls one way.
+        # Leaving it out of some of its batches only lowers that, so the rate is not counted on.
         entry = squares = 0.0
         for step in range(steps):
             entry = self.decay * entry + (step % sampling.groups == 0)

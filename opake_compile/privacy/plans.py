@@ -7,7 +7,7 @@ import functools
 import math
 import textwrap
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +15,13 @@ import torch.distributed as dist
 from opake_compile.errors import ConfigurationError
 from opake_compile.privacy import accounting, checks
 from opake_compile.privacy.mechanisms import INDEPENDENT, Mechanism, Sampling
+
+KEYED, NOT_FINITE = "key", "not finite"
+FLAWS = {
+    KEYED: "key= makes the noise and the batches replay, so this run is not private.",
+    NOT_FINITE: "A gradient had a NaN or an infinity, which no noise hides, so this run is not "
+    "private.",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,10 @@ class Plan:
     noise_multiplier: float
     noise: Mechanism = INDEPENDENT
     ranks: dist.ProcessGroup | None = None
+    # The ε that the multiplier was found from, and what a run or its checkpoint adds to a plan.
+    _target: float | None = field(default=None, compare=False, repr=False)
+    _sampling: Sampling | None = field(default=None, compare=False, repr=False)
+    _flaw: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("records", "batch_size", "steps"):
@@ -66,7 +77,7 @@ class Plan:
     @property
     def sampling(self) -> Sampling:
         """How the batches are drawn."""
-        return self.noise.sampling(self.records, self.batch_size)
+        return self._sampling or self.noise.sampling(self.records, self.batch_size)
 
     @functools.cached_property
     def stddevs(self) -> list[float]:
@@ -78,8 +89,11 @@ class Plan:
         steps = self.steps if steps is None else checks.count("steps", steps, least=0)
         if steps > self.steps:
             raise ConfigurationError(f"steps must be at most the plan's {self.steps}; got {steps}.")
-        releases = self.noise.releases(self.sampling, steps)
-        return accounting.epsilon(releases, self.noise_multiplier, self.delta)
+        # The grid for fewer steps may be coarser, and give more than all steps spend.
+        series = (self.noise.releases(self.sampling, count) for count in {steps, self.steps})
+        return min(
+            accounting.epsilon(releases, self.noise_multiplier, self.delta) for releases in series
+        )
 
     def describe(self, size: str | None = None) -> str:
         """The guarantee in words, with the `size` of the noise's memory if that is known."""
@@ -88,6 +102,7 @@ class Plan:
         memory += f" ({size})" if size else ""
         shown = math.ceil(epsilon * 1000) / 1000 if math.isfinite(epsilon) else epsilon
         sentences = [
+            *([FLAWS[self._flaw], "Without that, its plan would give"] if self._flaw else []),
             f"ε = {shown:g} at δ = {self.delta:g} after {self.steps:,} steps, for data sets that "
             "differ by one record added or removed.",
             f"The number of records ({self.records:,}) and the expected batch size "
@@ -95,7 +110,7 @@ class Plan:
             f"It adds {self.noise}, with multiplier {self.noise_multiplier:.4g}, which takes "
             f"{memory if kept else 'no memory'}.",
             f"It assumes that {self.sampling};",
-            "that gradients are finite, and one record moves their sum by at most the stated "
+            "that one record moves the gradients' sum by at most the stated "
             "bound, so the loss is a plain sum or mean of per-record terms (no class-weighted "
             "mean, and no mean over a whole batch's tokens);",
             "and that there is one run, which never goes back to an earlier step.",
@@ -147,4 +162,4 @@ def plan(
     releases = noise.releases(result.sampling, result.steps)
     target = checks.positive("epsilon", epsilon)
     multiplier = accounting.noise_multiplier(releases, target, result.delta)
-    return dataclasses.replace(result, noise_multiplier=multiplier)
+    return dataclasses.replace(result, noise_multiplier=multiplier, _target=target)

@@ -36,6 +36,7 @@ class Engine:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
+        self.noise = plan.noise.form if (plan := recipe.options.privacy) else None
         self.chain = Chain(recipe.options.backend)
         self._compilers: dict[Recipe, Compiler] = {}
         self._keys = Keys(recipe.options.key)
@@ -81,7 +82,7 @@ class Engine:
         details |= {"named_dtypes": tuple((own.get(k, k), named[k]) for k in named)}
         details |= {"grad_norm_clip": options.grad_norm_clip is not None}
         details |= {"skip_nonfinite": options.skip_nonfinite}
-        details |= {"noise": options.privacy.noise.form} if options.privacy else {}
+        details |= {"noise": self.noise}
         return Target(
             dtype, state_dtype, options.stochastic_rounding, workers=options.worker_count, **details
         )
@@ -169,7 +170,7 @@ class Engine:
         hypers, paired = inputs.hypers, SQUARES in inputs.tensors
         details = (paired, inputs.after_pair and not paired, PARAM in inputs.tensors)
         dtypes = leaves.dtypes[GRAD], leaves.dtypes[SQUARES] if paired else None
-        key = (leaves, mode, details, dtypes, hypers.recipes, hypers.structure)
+        key = (leaves, mode, details, dtypes, hypers.recipes, hypers.structure, self.noise)
         for known, schedule in self._schedules:
             if known == key and schedule.holds(hypers):
                 return schedule

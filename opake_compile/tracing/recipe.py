@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph.host import Number, Source
-from opake_compile.privacy.plans import Plan
+from opake_compile.privacy.plans import KEYED, Plan
 
 MARK_OPTIONS: dict[str, Any] = {
     "noise_bias_correction": False,
@@ -26,9 +27,13 @@ MARK_OPTIONS: dict[str, Any] = {
 }
 """Options that act on a rule's marks. Like hyper-parameters, they may differ between groups."""
 
+WITH = " with "
+"""In a functional state's `rule`, what parts the name from `settings_of`."""
+
 # Not float16, in which the square of a DP gradient is 0.
 _STATE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.int8)
 _BACKENDS = ("inductor", "torch.compile", "eager")
+_PLAIN = (float, int, bool)
 
 
 def is_integer(value: Any) -> bool:
@@ -82,6 +87,8 @@ class Options:
         ):
             if not valid:
                 raise ConfigurationError(f"{name} must be {wanted}; got {getattr(self, name)!r}.")
+        if self.privacy and self.key is not None:
+            object.__setattr__(self, "privacy", replace(self.privacy, _flaw=KEYED))
 
     @property
     def worker_count(self) -> int | None:
@@ -132,6 +139,26 @@ def name_of_all(recipes: Iterable[Recipe]) -> str:
     """The name that a checkpoint of one or several rules carries."""
     names = sorted({recipe.name for recipe in recipes})
     return names[0] if len(names) == 1 else f"by_label({', '.join(names)})"
+
+
+def settings_of(options: Options, groups: Iterable[tuple[Recipe, Mapping[str, Any]]]) -> str:
+    """What a resume could leave out and still fit its state, as JSON. It is empty if nothing is.
+
+    That is options, schedules, and what the groups hold in the place of their rules' arguments.
+    """
+    names = ("grad_norm_clip", "skip_nonfinite", "stochastic_rounding")
+    found = {k: {str(v)} for k in names if (v := vars(options)[k]) != OPTION_DEFAULTS[k]}
+    for own in options.passes:
+        found.setdefault("passes", set()).add(getattr(own, "__name__", type(own).__name__))
+    for recipe, group in groups:
+        for key, address in recipe.addresses.items():
+            value, usual = group[key], MARK_OPTIONS.get(address[-1], recipe.defaults[key])
+            is_plain = all(type(v) in _PLAIN for v in (value if type(value) is tuple else [value]))
+            if callable(value) and key in recipe._numeric:
+                found.setdefault(key, set()).add("a schedule")
+            elif is_plain and str(value) != str(usual) and address[-1] != "noise_bias_correction":
+                found.setdefault(key, set()).add(str(value))
+    return json.dumps({k: " and ".join(sorted(v)) for k, v in found.items()}) if found else ""
 
 
 def is_transformation(value: Any) -> bool:

@@ -1,0 +1,115 @@
+"""Noticing weights that were put into a model whose rule keeps an average of them.
+
+Version counters would miss `.data`, and take the same weights, loaded again, for new ones. So a
+sample of each parameter is compared by value.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opake_compile import _torch
+from opake_compile.compiler.program import Program
+from opake_compile.fronts.groups import TRAIN_PARAM
+from opake_compile.graph.graph import Kind
+from opake_compile.runtime.schedule import Schedule
+from opake_compile.runtime.sharding import is_dtensor, local
+
+_SAMPLED = 256
+
+
+def _spread(part: Tensor) -> Tensor:
+    """A view of evenly spaced elements: of all, or if there are gaps, of the longest axis."""
+    if not part.data_ptr():
+        return torch.zeros(0, device="cpu" if part.is_meta else part.device)
+    axes, count, stride = list(zip(part.shape, part.stride(), strict=True)), part.numel(), 1
+    if sum((size - 1) * step for size, step in axes) != count - 1:
+        count, stride = max(axes)
+    every = count // _SAMPLED | 1  # odd, or it would tend to stay in one column
+    return part.detach().as_strided(((count - 1) // every + 1,), (every * stride,))
+
+
+class Watch:
+    """Samples of the averaged parameters, from before and after the optimizer last wrote them."""
+
+    def __init__(self) -> None:
+        self.start([])
+
+    def aim(self, schedule: Schedule, params: Sequence[Any]) -> None:
+        """Watch the parameters that the next step averages."""
+        if schedule is not self._schedule:
+            buckets = (b for b in schedule.buckets if not b.program.branch)
+            averaged = (b for b in buckets if any(s.published for s in b.program.slots.values()))
+            self.start([params[at] for bucket in averaged for at in bucket.indices], schedule)
+
+    def start(self, params: list[Tensor], schedule: Schedule | None = None) -> None:
+        """Take these parameters as they are now."""
+        self._params, self._schedule = params, schedule
+        self._is_sharded = any(map(is_dtensor, params))
+        self._addresses: list[int] = []
+        self._views: list[Tensor] = []
+        self.look(is_still=True)
+
+    def _sample(self) -> Tensor:
+        parts = [local(p, quickly=True) for p in self._params] if self._is_sharded else self._params
+        if (addresses := list(map(Tensor.data_ptr, parts))) != self._addresses:
+            self._addresses, self._views = addresses, list(map(_spread, parts))
+            self._runs = [list(run) for _, run in itertools.groupby(self._views, Tensor.get_device)]
+        first, *rest = map(torch.cat, self._runs)
+        return torch.cat([first, *(run.to(first.device) for run in rest)]) if rest else first
+
+    def look(self, is_still: bool = False) -> None:
+        """Note what the optimizer has written. If `is_still`, that was no step."""
+        if self._params:
+            self._after, self._seen = self._sample(), self._views
+            self._versions = list(map(_torch.version, self._params))
+            self._before: Tensor = self._after if is_still else self._now
+            self._now: Tensor = self._after
+
+    def replaced(self) -> set[Tensor]:
+        """The parameters that someone has moved further than the last step did.
+
+        A clamp or a projection after each step takes back only a part of it, and does not count.
+        """
+        if not self._params:
+            return set()
+        self._now = now = self._sample()
+        if self._views is not self._seen:  # after a cast, the same weights have other values
+            kinds = ([(len(v), v.dtype) for v in own] for own in (self._views, self._seen))
+            if next(kinds) != next(kinds):
+                self.look(is_still=True)
+                return set()
+        elif now.is_cpu:
+            if torch.equal(now, self._after):
+                return set()
+        elif list(map(_torch.version, self._params)) == self._versions:  # spares a device's wait
+            return set()
+        sizes = list(map(len, self._views))
+        before, after, now = (t.cpu().double() for t in (self._before, self._after, now))
+        owners = torch.repeat_interleave(torch.tensor(sizes, device="cpu"))
+        edits, moves, own = (
+            now.new_zeros(len(sizes)).index_add_(0, owners, change.square())
+            for change in (now - after, after - before, now)
+        )
+        is_new = ~(edits <= 0.999 * moves) & own.isfinite()
+        return set(itertools.compress(self._params, is_new.tolist()))
+
+
+def restart(program: Program, param: Tensor, state: dict[str, Any]) -> None:
+    """Set every copy of a parameter that its state has to the parameter."""
+    copies = [
+        name
+        for name, slot in program.slots.items()
+        if slot.kind == Kind.PARAMETERS and (slot.spec.blocks_of or slot.spec).full
+    ]
+    for name in (name for name in (*copies, TRAIN_PARAM) if state.get(name) is not None):
+        if name == TRAIN_PARAM or program.slots[name].encodes is None:
+            state[name].copy_(param)
+        else:  # floats that stand beside no codes are encoded when they are next read
+            del state[name]
+            state[program.plain_name(name)] = param.detach().clone()
