@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from unittest import mock
 
@@ -29,6 +30,7 @@ from opake_compile.clipping.summary import ClippingSummary, ParameterSummary
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 from opake_compile.report.contents import size
+from private_runs import private
 
 CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)
 
@@ -269,6 +271,34 @@ def test_an_optimizer_that_clips_is_asked_how():
     assert "Clipping: product + lookup; norm: dense\n  'layer.0' (2,)\n\n" in report.text()
     last = json.loads(report.to_json())["clipping"]["parameters"][-1]
     assert last == {"name": "layer.299", "terms": ["product"], "norm": "Gram"}
+
+
+def test_the_guarantee_is_the_runs_and_not_only_the_plans():
+    def first_sentence(*args):
+        report = oc.explain(*args)
+        assert report.privacy[:40] in str(report) and report.privacy[:40] in report.to_html()
+        return report.privacy.partition(". ")[0]
+
+    def step(driver, value=0.0):
+        next(driver.optimizer.batches())
+        grads = {name: torch.full_like(p, value) for name, p in driver.params.items()}
+        driver.step(oc.ClippedPytree(grads, 1.0))
+
+    run, branch, resumed = (private(InPlace, key=None) for _ in range(3))
+    start = run.save()
+    step(run)
+    assert first_sentence(run.optimizer).startswith("ε = ")
+    branch.load(start)
+    with pytest.warns(match="before"):
+        step(branch)
+    assert "more than once" in first_sentence(run.optimizer)
+    with pytest.warns(match="NaN"):
+        step(branch, math.nan)
+    assert "not private" in first_sentence(branch.optimizer)
+    with pytest.warns(match="not private"):
+        resumed.load(private(InPlace).save())
+    assert "not private" in first_sentence(resumed.optimizer)
+    assert "not private" in first_sentence(adamw(privacy=run.plan, key=0, **EAGER), tensors(0))
 
 
 def test_mistakes():

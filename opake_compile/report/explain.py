@@ -17,6 +17,8 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
 from opake_compile.graph.blocks import SMALL
+from opake_compile.privacy.ledger import Ledger
+from opake_compile.privacy.plans import Plan
 from opake_compile.report.contents import BucketInfo, plural, size
 from opake_compile.report.graphs import Graph, describe_graph
 from opake_compile.report.listings import listings_of
@@ -71,7 +73,8 @@ def explain(
             leaves.items[at] = leaf._replace(device=device)
     blank = [None] * len(everything)
     inputs = Inputs({GRAD: blank, PARAM: blank}, 0.0, hypers, StateColumns({}), 0)
-    engine = Engine(recipe)
+    engine, ledger = Engine(recipe), optimizer._ledger
+    engine.noise = ledger.form if ledger else engine.noise  # a resumed run keeps its own
     schedule = engine.schedule(leaves, inputs, Mode.IN_PLACE if inplace else Mode.PURE)
     kinds = kinds_of_step(schedule.buckets, hypers)
     ranks = {b: at for at, kind in reversed(list(enumerate(kinds))) for b in kind.active}
@@ -104,7 +107,6 @@ def explain(
     shapes = {name: leaf.shape for name, leaf in zip(names, leaves.items, strict=True) if leaf}
     never = {bucket.program.condition: None for bucket in ordered if bucket not in ranks}
     filled = [leaf for leaf in leaves.items if leaf and 0 not in leaf.shape]
-    plan = recipe.options.privacy
     widths = (
         sum(b.elements) * b.program.target.dtype.itemsize
         for b in schedule.buckets
@@ -128,9 +130,25 @@ def explain(
             *dict.fromkeys(_left_as_floats(list(schedule.programs))),
         ],
         costs=survey.costs,
-        privacy=plan.describe(size(plan.noise.form.kept * sum(widths))) if plan else None,
+        privacy=_guarantee(recipe.options.privacy, ledger, sum(widths)),
         clipping=optimizer.clipping_summary() if hasattr(optimizer, "clipping_summary") else None,
     )
+
+
+def _guarantee(plan: Plan | None, ledger: Ledger | None, copy_bytes: int) -> str | None:
+    """That of the run if there is one, since its checkpoint and its steps may change the plan's."""
+    if ledger:
+        ledger._read_faults()
+        plan = ledger.plan
+    if plan is None:
+        return None
+    words = plan.describe(size(plan.noise.form.kept * copy_bytes))
+    if ledger and ledger._tally.branches > 1 and not plan._flaw:
+        return (
+            "This run has taken some steps more than once, so its plan's ε does not hold. "
+            f"epsilon() counts them all. The plan is for {words}"
+        )
+    return words
 
 
 def _left_as_floats(programs: list[Program]) -> Iterator[str]:
