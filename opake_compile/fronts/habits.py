@@ -150,8 +150,8 @@ def check_own_gradients(params: Iterable[Tensor], workers: dist.ProcessGroup) ->
             if len(ranks.intersection(dist.get_process_group_ranks(ddp.process_group))) > 1:
                 raise ConfigurationError(
                     "With process_group, each rank's gradient must stay its own, but "
-                    "DistributedDataParallel sends it to the others without noise. Do not wrap "
-                    "the model in it."
+                    "DistributedDataParallel sends it to the others without noise. Pass the bare "
+                    "model, and do not wrap it at all."
                 )
 
 
