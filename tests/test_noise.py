@@ -2,6 +2,7 @@
 
 import math
 import struct
+from fractions import Fraction
 from unittest import mock
 
 import pytest
@@ -18,6 +19,8 @@ from opake_compile.runtime.keys import Keys
 KEY = bytes(range(32))
 RARE = 562103341
 """An element of the leaf "w" under KEY whose radius starts with 29 zeros, found by a search."""
+NEAR_ONE = 261759325
+"""One whose radius starts with 31 ones, so that its uniform rounds to 1 in float32."""
 
 
 @oc.rule
@@ -51,15 +54,15 @@ def by_the_book(place, wide):
 
     a, *others = block(0)
     if wide:
-        uniform = ((a % 2**31 << 32) + others[0] + 0.5) / 2**63
+        uniform = ((a % 2**31 << 32) + others[0] + Fraction(0.5)) / 2**63
         angle = signed((others[1] << 32) + others[2], 64)
     else:
         rest = (block(2**31)[0] % 2**31 + 0.5) / 2**31 if a % 2**31 < 2**16 else 0.5
         uniform, angle = (
-            ((a % 2**31 << 8) + others[0] % 256 + rest) / 2**39,
+            ((a % 2**31 << 8) + others[0] % 256 + Fraction(rest)) / 2**39,
             signed(others[0] >> 8, 24),
         )
-    radius = math.sqrt(-2 * math.log(uniform))
+    radius = math.sqrt(-2 * (math.log1p(uniform - 1) if uniform > 0.5 else math.log(uniform)))
     if row < pairs:
         return (-1) ** (a >> 31) * radius * math.cos(math.pi * angle)
     return radius * math.sin(math.pi * angle)
@@ -72,6 +75,14 @@ def check_the_longer_radius(**options):
         expected = [by_the_book(RARE + at, False) for at in (0, 128)]
         assert math.hypot(*expected) > 6.3
         assert drawn.norm().item() == pytest.approx(math.hypot(*expected), abs=3e-6)
+
+
+def check_the_shortest_radius(**options):
+    for start in (NEAR_ONE // 256 * 256, NEAR_ONE - 3):
+        drawn = draw(256, start=start, **options)[[NEAR_ONE - start, NEAR_ONE - start + 128]]
+        expected = [by_the_book(NEAR_ONE + at, False) for at in (0, 128)]
+        assert math.hypot(*expected) < 2**-15
+        assert drawn.tolist() == pytest.approx(expected, rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -116,6 +127,19 @@ def test_it_is_box_muller_over_chacha20(backend, dtype, start):
 @pytest.mark.parametrize("backend", ["inductor", "eager"])
 def test_a_radius_in_the_tail_takes_more_bits(backend):
     check_the_longer_radius(backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "eager"])
+def test_a_radius_near_zero_keeps_its_bits(backend):
+    check_the_shortest_radius(backend=backend)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 39), (torch.float64, 63)])
+def test_bits_that_are_all_one_give_no_zero(dtype, bits):
+    words = noise.words
+    with mock.patch.object(noise, "words", lambda *args: words(*args) | -1):
+        drawn = draw(256, dtype, **EAGER)
+    assert drawn.all() and -drawn[0].item() / 2 ** (-bits / 2) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("dtype", "reach"), [(torch.float32, 9.92), (torch.float64, 9.42)])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+_SINE = [(-1) ** at * math.pi ** (2 * at + 1) / math.factorial(2 * at + 1) for at in range(7)]
 _WORDS = [f"x{at}" for at in range(16)]
 _ALL = ", ".join(_WORDS)
 _START = ["0x61707865", "0x3320646E", "0x79622D32", "0x6B206574"]
@@ -37,6 +40,11 @@ def _joined(names: list[str]) -> str:
     )
 
 
+def _series(terms: list[float]) -> str:
+    """A polynomial in `y`, by Horner's scheme."""
+    return f"tl.fma({_series(terms[1:])}, y, {terms[0]})" if terms[1:] else f"{terms[0]}"
+
+
 def _mix(places: list[int]) -> str:
     names = ", ".join(_WORDS[at] for at in places)
     return f"{names} = mix({names})"
@@ -70,10 +78,19 @@ def chacha20(key, counter, leaf, worker):
 
 
 @triton.jit
-def box_muller(uniform, a, angle):
-    radius = tl.sqrt(-2 * tl.log(uniform))
-    turn = angle * tl.full([], 3.141592653589793, uniform.dtype)
-    return tl.where(a >> 31 != 0, -radius, radius) * tl.cos(turn), radius * tl.sin(turn)
+def box_muller(a, low, cosine, sine):
+    offset = ((a << 1).to(tl.int32).to(low.dtype) + low) * {2.0**-32}
+    whole = (offset < 0).to(low.dtype)
+    uniform = whole + offset
+    radius = tl.sqrt(2 * ((uniform - whole) - offset - tl.log(uniform)))
+    return tl.where(a >> 31 != 0, -radius, radius) * cosine, radius * sine
+
+
+@triton.jit
+def sin_pi(x):
+    # For |x| <= 1/2. The library's sine carries code and a stack for angles of any size.
+    y = x * x
+    return x * {_series(_SINE)}
 
 
 @triton.jit
@@ -84,16 +101,16 @@ def is_short(a):
 @triton.jit
 def singles(a, b, more):
     rest = tl.where(is_short(a), ((more & 0x7FFFFFFF).to(tl.float32) + 0.5) * {2.0**-31}, 0.5)
-    low = ((b & 0xFF).to(tl.float32) + rest) * {2.0**-8}
+    low = ((b & 0xFF).to(tl.float32) + rest) * {2.0**-7}
     angle = ((b.to(tl.int32) >> 8).to(tl.float32) + 0.5) * {2.0**-24}
-    return box_muller(((a & 0x7FFFFFFF).to(tl.float32) + low) * {2.0**-31}, a, angle)
+    return box_muller(a, low, sin_pi(0.5 - tl.abs(angle)), sin_pi(angle))
 
 
 @triton.jit
 def doubles(a, low, b, fine):
-    uniform = (a & 0x7FFFFFFF).to(tl.float64) + (low.to(tl.float64) + 0.5) * {2.0**-32}
     angle = b.to(tl.int32).to(tl.float64) + (fine.to(tl.float64) + 0.5) * {2.0**-32}
-    return box_muller(uniform * {2.0**-31}, a, angle * {2.0**-32})
+    turn = angle * tl.full([], {math.pi * 2.0**-32}, tl.float64)
+    return box_muller(a, (low.to(tl.float64) + 0.5) * {2.0**-31}, tl.cos(turn), tl.sin(turn))
 
 
 @triton.jit

@@ -63,11 +63,12 @@ template <typename... Rest> C10_ALWAYS_INLINE Floats series(Floats x, float firs
     else return at::vec::fmadd(series(x, rest...), x, Floats(first));
 }
 
-// sqrt(-2 log u), for 0 < u <= 1. The library's logarithm and sine cost three times as much.
-C10_ALWAYS_INLINE Floats radius(Reals u) {
+// sqrt(-2 log u), from the offset of u. The library's logarithm and sine cost three times as much.
+C10_ALWAYS_INLINE Floats radius(Reals offset) {
+    const Reals u = offset + (Reals)((Ints)offset >> 31 & 0x3f800000);
     const Ints exponent = ((Ints)u - 0x3f3504f3) >> 23;  // leaves a mantissa within [1/√2, √2)
     const Reals mantissa = (Reals)((Ints)u - exponent * (1 << 23));
-    const Floats s = floats((1.0f - mantissa) / (1.0f + mantissa));
+    const Floats s = floats((exponent == 0 ? offset : mantissa - 1.0f) / (-1.0f - mantissa));
     const Floats rest = s * series(s * s, 4.0f, 4.0f / 3, 4.0f / 5, 4.0f / 7, 4.0f / 9);
     return at::vec::fmadd(floats(real(exponent)), Floats(-1.38629436f), rest).sqrt();
 }
@@ -101,8 +102,8 @@ inline void tile(Stream s, int64_t number, float* out) {
         if (C10_UNLIKELY(any)) lengthen(s, 16 * number + lane, x, rest);
         Floats r[8];
         for (int pair = 0; pair < 8; pair++) {
-            const Reals low = (real((Ints)x[pair + 8] & 0xff) + rest[pair]) * 0x1p-8f;
-            r[pair] = radius((real((Ints)x[pair] & 0x7fffffff) + low) * 0x1p-31f);
+            const Reals low = (real((Ints)x[pair + 8] & 0xff) + rest[pair]) * 0x1p-7f;
+            r[pair] = radius((real((Ints)(x[pair] << 1)) + low) * 0x1p-32f);
         }
         for (int pair = 0; pair < 8; pair++) {
             const Floats angle = floats((real((Ints)x[pair + 8] >> 8) + 0.5f) * 0x1p-24f);
@@ -119,10 +120,11 @@ inline void tile(Stream s, int64_t number, double* out) {
         blocks(s, 16 * number + lane, x);
         for (int pair = 0; pair < 4; pair++)
             for (int i = 0; i < kLanes; i++) {
-                const int32_t a = x[pair][i], b = x[pair + 8][i];
-                const double u = ((a & 0x7fffffff) + (x[pair + 4][i] + 0.5) * 0x1p-32) * 0x1p-31;
+                const int32_t a = x[pair][i], high = x[pair][i] << 1, b = x[pair + 8][i];
+                const double offset = (high + (x[pair + 4][i] + 0.5) * 0x1p-31) * 0x1p-32;
+                const double whole = offset < 0, u = whole + offset;
                 const double angle = M_PI * ((b + (x[pair + 12][i] + 0.5) * 0x1p-32) * 0x1p-32);
-                const double r = std::sqrt(-2 * std::log(u));
+                const double r = std::sqrt(2 * ((u - whole) - offset - std::log(u)));
                 out[16 * pair + lane + i] = (a < 0 ? -r : r) * std::cos(angle);
                 out[16 * (pair + 4) + lane + i] = r * std::sin(angle);
             }

@@ -4,7 +4,9 @@ A stream is named by a 256-bit key and a nonce: 64 bits for the leaf and 31 for 
 blocks come in tiles of 16, and each block gives a normal to each row of its tile, in the block's
 own column. So vector code needs no transpose, and any element can be made without the others.
 
-Box–Muller makes two normals from a radius and half a turn; one more bit picks the half.
+Box–Muller makes two normals from a radius and half a turn; one more bit picks the half. The radius
+is `√(−2 log u)`. A uniform `u` above ½ is held as `u − 1`, its *offset*, since a float near 1 would
+round its last bits away, and at worst make both normals 0.
 
 - float64: a block has 4 pairs, each with 63 bits of radius and 53 of angle. The tail ends at 9.4σ.
 - float32: a block has 8 pairs, each with 39 bits of radius and 24 of angle. Where the first 15
@@ -40,9 +42,11 @@ def words(key: bytes, leaf: int, worker: int, first: int, tiles: int) -> np.ndar
     return np.frombuffer(data, "<i4").reshape(tiles, 16, 16).transpose(2, 0, 1)
 
 
-def box_muller(uniform: Any, negative: Any, angle: Any) -> np.ndarray:
+def box_muller(offset: Any, negative: Any, angle: Any) -> np.ndarray:
     """The first normals of some pairs, and then the second ones."""
-    radius = np.sqrt(-2 * np.log(uniform))
+    whole = (offset < 0).astype(offset.dtype)
+    uniform = whole + offset
+    radius = np.sqrt(2 * ((uniform - whole) - offset - np.log(uniform)))  # with what it rounded off
     first = np.where(negative, -radius, radius) * np.cos(np.pi * angle)
     return np.concatenate([first, radius * np.sin(np.pi * angle)])
 
@@ -54,15 +58,15 @@ def _singles(key: bytes, leaf: int, worker: int, first: int, tiles: int) -> np.n
     for pair, tile, block in np.argwhere(high < 1 << 16).tolist():
         more = words(key, leaf, worker | _SECOND_STREAM, first + tile, 1)[pair, 0, block]
         rest[pair, tile, block] = ((int(more) & 0x7FFFFFFF) + 0.5) * 2.0**-31
-    low = ((b & 0xFF).astype(np.float32) + rest) * 2.0**-8
+    low = ((b & 0xFF).astype(np.float32) + rest) * 2.0**-7
     angle = ((b >> 8).astype(np.float32) + 0.5) * 2.0**-24
-    return box_muller((high.astype(np.float32) + low) * 2.0**-31, a < 0, angle)
+    return box_muller(((a << 1).astype(np.float32) + low) * 2.0**-32, a < 0, angle)
 
 
 def _doubles(key: bytes, leaf: int, worker: int, first: int, tiles: int) -> np.ndarray:
     a, low, b, fine = np.split(words(key, leaf, worker, first, tiles), 4)
-    uniform = ((a & 0x7FFFFFFF) + (low.astype(np.uint32) + 0.5) * 2.0**-32) * 2.0**-31
-    return box_muller(uniform, a < 0, (b + (fine.astype(np.uint32) + 0.5) * 2.0**-32) * 2.0**-32)
+    offset = ((a << 1) + (low.astype(np.uint32) + 0.5) * 2.0**-31) * 2.0**-32
+    return box_muller(offset, a < 0, (b + (fine.astype(np.uint32) + 0.5) * 2.0**-32) * 2.0**-32)
 
 
 def draw(key: bytes, place: NoisePlace, count: int, dtype: torch.dtype) -> Tensor:
