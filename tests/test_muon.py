@@ -1,9 +1,11 @@
 """`muon`, beside `torch.optim.Muon`."""
 
 import inspect
+import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, tensors, through_disk, train
@@ -62,6 +64,46 @@ def test_in_bfloat16_it_errs_about_as_much_as_torchs(backend, monkeypatch):
     exact = torchs(3, shapes, lr=1.0, weight_decay=0.0)[0]["w"]
     errors = [(params["w"] - exact).norm() for params in (ours.params, theirs)]
     assert 0.1 < errors[0] / errors[1] < 2
+
+
+@pytest.mark.usefixtures("unrounded")
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scale", [None, "match_rms_adamw"])
+def test_a_filter_is_a_matrix_with_a_row_for_each_output_channel(backend, scale):
+    shapes = {"1d": (5, 3, 2), "2d": (8, 3, 3, 3), "tall": (20, 2, 2, 2), "3d": (4, 1, 2, 3, 2)}
+    params = tensors(0, shapes)
+    params["2d"] = params["2d"].contiguous(memory_format=torch.channels_last)
+    ours = InPlace(muon(0.1, adjust_lr_fn=scale, bfloat16=False, backend=backend), params)
+    train(ours, 3, lambda step: tensors(step + 1, shapes))
+    matrices = {name: (shape[0], math.prod(shape[1:])) for name, shape in shapes.items()}
+    theirs = torchs(3, matrices, lr=0.1, adjust_lr_fn=scale)[0]
+    close({name: param.flatten(1) for name, param in ours.params.items()}, theirs)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_cpu_without_bfloat16_instructions_multiplies_in_float32(backend, monkeypatch):
+    def run(found, backend):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found, raising=False)
+        ours = InPlace(muon(1.0, backend=backend), tensors(0, {"w": (96, 48)}, torch.float32))
+        ours.step(grads := tensors(1, {"w": (96, 48)}, torch.float32))
+        with Products() as seen:
+            ours.step(grads)
+        return seen.dtypes, ours.params
+
+    narrow, expected = run({"amx_bf16": True}, "eager")
+    wide, params = run({"avx2": True, "amx_bf16": False}, backend)
+    assert (narrow, wide) == ([torch.bfloat16] * 15, [torch.float32] * 15)
+    close(params, expected, 0.05)
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.dtypes += [args[0].dtype] if func.overloadpacket is torch.ops.aten.mm else []
+        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.usefixtures("unrounded")

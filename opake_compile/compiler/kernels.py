@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opake_compile.compiler import products
 from opake_compile.compiler.program import Program
 from opake_compile.compiler.rounding import random_bits, round_stochastically
 from opake_compile.compiler.stages import Stage, source_of
@@ -125,7 +126,10 @@ class Kernel:
         key: Equal for kernels that compute the same, in any optimizer and any process.
     """
 
-    def __init__(self, program: Program, stage: Stage, layout: Layout, mode: Mode) -> None:
+    def __init__(
+        self, program: Program, stage: Stage, layout: Layout, mode: Mode, device: torch.device
+    ) -> None:
+        stage = products.for_device(stage, device)
         self._layout, self._opaque = layout, program.opaque
         self._flat = program.flat and not layout.order
         self._blocks = next((spec for spec in map(spec_of, stage.inputs) if spec.blocks_of), None)

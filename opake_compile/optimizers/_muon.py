@@ -30,25 +30,28 @@ def muon(
 ) -> Tensor:
     """Muon, as `torch.optim.Muon`: Newton–Schulz steps make a matrix's momentum nearly orthogonal.
 
-    They run in bfloat16, or with `bfloat16=False` in the precision of the rest.
-    It takes only matrices, and ignores σ.
+    They run in bfloat16, or with `bfloat16=False` in the precision of the rest. A convolution's
+    filter is a matrix with a row for each slice along its first axis. It ignores σ.
     """
     _check(ns_coefficients, ns_steps, adjust_lr_fn)
     not_negative(lr=lr, weight_decay=weight_decay, momentum=momentum, ns_steps=ns_steps)
     positive(eps=eps)
-    oc.require(g.ndim == 2, "muon takes only matrices. Give the other parameters another rule.")
-    (rows, columns), (a, b, c) = g.shape, ns_coefficients
+    message = "muon takes only matrices and filters. Give the other parameters another rule."
+    oc.require(g.ndim >= 2, message)
+    rows, columns, (a, b, c) = g.shape[0], math.prod(g.shape[1:]), ns_coefficients
     g = -g if maximize else g
     m = state.ema("trace", g, momentum)
     x = g.lerp(m, momentum) if nesterov else m
     x = x / x.norm().clamp_min(eps)
+    x = x.flatten(1) if g.ndim > 2 else x
     narrow = torch.bfloat16 if bfloat16 else g.dtype
     x = x.to(narrow).T if rows > columns else x.to(narrow)  # for the smaller Gram matrix
     for _ in range(int(ns_steps)):  # each sum is rounded once, and not term by term
         gram = x @ x.T
         polynomial = (b * gram.to(g.dtype) + c * (gram @ gram).to(g.dtype)).to(narrow)
         x = (a * x.to(g.dtype) + (polynomial @ x).to(g.dtype)).to(narrow)
-    u = oc.direction((x.T if rows > columns else x).to(g.dtype))
+    x = x.T if rows > columns else x
+    u = oc.direction((x.reshape(g.shape) if g.ndim > 2 else x).to(g.dtype))
     if adjust_lr_fn == "match_rms_adamw":
         return -lr * (0.2 * math.sqrt(max(rows, columns)) * u + weight_decay * p)
     return -lr * (math.sqrt(max(1, rows / columns)) * u + weight_decay * p)

@@ -51,7 +51,9 @@ class Bucket:
         self.indices, self.leaves, self.leaf, self.program = indices, leaves, leaves[0], program
         self.mode, self.arguments, self.workers = mode, arguments, layout.workers
         self.elements = [math.prod(leaf.shape) for leaf in leaves]
-        kernels = [Kernel(program, stage, layout, mode) for stage in program.stages]
+        kernels = [
+            Kernel(program, stage, layout, mode, self.leaf.device) for stage in program.stages
+        ]
         self.operands: dict[Source, Operand] = {}
         self.specs: dict[Source, Spec] = {}
         for kernel in kernels:
