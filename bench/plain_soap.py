@@ -3,6 +3,11 @@
 import torch
 
 
+def _along(axis, matrix, x):
+    """`matrix` times each of the vectors that lie along an axis of `x`."""
+    return torch.tensordot(matrix, x, ([1], [axis])).movedim(0, axis)
+
+
 class PlainSoap(torch.optim.Optimizer):
     def __init__(self, params, lr=3e-3, betas=(0.95, 0.95), weight_decay=0.01, every=10, most=1e4):
         super().__init__(params, {})
@@ -13,8 +18,7 @@ class PlainSoap(torch.optim.Optimizer):
     def step(self):
         for param in self.param_groups[0]["params"]:
             if param.grad is not None:
-                grad = param.grad.reshape(len(param), -1) if param.ndim > 1 else param.grad
-                self._step(param, grad, self.state[param])
+                self._step(param, param.grad, self.state[param])
 
     def _step(self, param, grad, own):
         beta1, beta2 = self.betas
@@ -25,21 +29,26 @@ class PlainSoap(torch.optim.Optimizer):
             own["m"].lerp_(grad, 1 - beta1)
             turned, momentum = grad, own["m"]
             for axis, basis in own["bases"].items():
-                turned, momentum = (x @ basis if axis else basis.T @ x for x in (turned, momentum))
+                turned, momentum = (_along(axis, basis.T, x) for x in (turned, momentum))
             own["v"].mul_(beta2).addcmul_(turned, turned, value=1 - beta2)
-            step = momentum / (own["v"] / (1 - beta2 ** own["t"])).sqrt_().add_(1e-8)
+            step = momentum / own["v"].sqrt().add_(1e-8)
             for axis, basis in own["bases"].items():
-                step = step @ basis.T if axis else basis @ step
-            param.mul_(1 - self.lr * self.weight_decay)
-            param.sub_(step.view_as(param), alpha=self.lr / (1 - beta1 ** own["t"]))
-        for axis in range(2 * (grad.ndim == 2)):
+                step = _along(axis, basis, step)
+            hats = (1 - beta2 ** own["t"]) ** 0.5 / (1 - beta1 ** own["t"])
+            param.sub_(step, alpha=self.lr * hats).mul_(1 - self.lr * self.weight_decay)
+        for axis in range(grad.ndim * (grad.ndim > 1)):
             if grad.shape[axis] > self.most:
                 continue
-            outer = grad.T @ grad if axis else grad @ grad.T
+            others = [at for at in range(grad.ndim) if at != axis]
+            outer = torch.tensordot(grad, grad, (others, others))
             if not own["t"]:
                 own["grams"][axis] = (1 - beta2) * outer
                 own["bases"][axis] = torch.linalg.eigh(outer).eigenvectors.fliplr()
                 continue
             gram = own["grams"][axis].lerp_(outer, 1 - beta2)
-            if (own["t"] + 1) % self.every == 0:
-                own["bases"][axis] = torch.linalg.qr(gram @ own["bases"][axis]).Q
+            if own["t"] % self.every == 0:
+                powered = gram @ own["bases"][axis]
+                values = torch.linalg.vecdot(own["bases"][axis], powered, dim=0)
+                order = values.argsort(descending=True)
+                own["v"] = own["v"].index_select(axis, order)
+                own["bases"][axis] = torch.linalg.qr(powered[:, order]).Q

@@ -1,7 +1,10 @@
 """`soap`, beside a plain loop."""
 
+import math
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opake_compile as oc
 from bench.plain_soap import PlainSoap
@@ -10,7 +13,9 @@ from helpers import (
     EAGER,
     FRONTS,
     InPlace,
+    clone,
     close,
+    differ,
     fit,
     loss_at,
     mlp,
@@ -24,6 +29,7 @@ from opake_compile.optimizers import soap
 # Here each longer side is above the limit, and stays as it is.
 SHAPES = {"scalar": (), "bias": (5,), "square": (6, 6), "twin": (6, 6), "conv": (4, 1, 2, 2)}
 SHAPES |= {"wide": (4, 9), "tall": (9, 4), "unrotated": (8, 9)}
+SHAPES |= {"filter": (5, 4, 3, 3), "long": (3, 9, 2)}
 
 
 def grads_at(step, shapes=SHAPES):
@@ -52,6 +58,27 @@ def test_it_matches_the_loop(front, every):
 
 def test_the_kernels_match_the_loop():
     compare(InPlace, {"square": (6, 6), "twin": (6, 6)}, 3, "inductor")
+
+
+@pytest.mark.slow
+def test_the_kernels_of_a_filter_match_the_loop():
+    compare(InPlace, {"filter": (5, 4, 3, 3), "twin": (6, 5, 1, 1)}, 3, "inductor")
+
+
+def test_the_bases_are_refreshed_at_steps_11_21_and_so_on():
+    ours, refreshed, basis = InPlace(soap(**EAGER), tensors(0, {"w": (3, 3)})), [], torch.eye(3)
+    for step in range(1, 23):
+        ours.step(tensors(step, {"w": (3, 3)}))
+        before, basis = basis, ours.save()["state"][0]["left_basis"]
+        refreshed += [step] * differ(before.double(), basis)
+    assert refreshed == [1, 11, 21]
+
+
+def test_a_filter_has_a_basis_for_each_axis():
+    state = soap().init({"w": torch.empty(512, 512, 3, 3, device="meta")})
+    saved = oc.serialization.state_dict(state).values()
+    shapes = sorted(tuple(value.shape) for value in saved if torch.is_tensor(value))
+    assert shapes == [(3, 3)] * 4 + [(512, 512)] * 4 + [(512, 512, 3, 3)] * 2
 
 
 def test_turning_the_gradients_turns_the_steps():
@@ -97,3 +124,40 @@ def test_a_solver_that_fails_names_its_leaf(front, capsys):
         ours.step(grads)
     assert not capsys.readouterr().err
     close(train(ours, 3).params, train(front(soap(**EAGER), tensors(0)), 3).params)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_solver_that_fails_on_the_last_axis_of_the_last_leaf_leaves_no_trace(backend):
+    shapes = {"square": (6, 6), "twin": (6, 6)}
+    ours = InPlace(soap(0.1, (0.8, 0.9), 1e-8, 0.2, 3, 6, backend=backend), tensors(0, shapes))
+    train(ours, 2, lambda step: grads_at(step, shapes))
+    before = clone(ours.params), ours.save()
+    with FailingSolver(after=1), pytest.raises(torch.linalg.LinAlgError, match="on 'twin'"):
+        ours.step(grads_at(2, shapes))
+    same((ours.params, ours.save()), before)
+
+
+def test_a_solver_that_fails_in_float32_is_no_obstacle():
+    ours, exact = (
+        InPlace(soap(0.1, **EAGER), tensors(0, {"w": (6, 6)}, dtype))
+        for dtype in (torch.float32, torch.float64)
+    )
+    with FailingSolver(after=math.inf):
+        train(ours, 3, lambda step: tensors(step + 1, {"w": (6, 6)}, torch.float32))
+    train(exact, 3, lambda step: tensors(step + 1, {"w": (6, 6)}))
+    close(ours.params["w"].double(), exact.params["w"], 1e-4)
+
+
+class FailingSolver(TorchDispatchMode):
+    """`eigh` fails in float32, and after some calls also in float64."""
+
+    def __init__(self, after):
+        super().__init__()
+        self.left = after
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "eigh" in func.__name__ and args[0].is_cpu:
+            self.left -= 1
+            if self.left < 0 or args[0].dtype == torch.float32:
+                raise torch.linalg.LinAlgError("it did not converge")
+        return func(*args, **(kwargs or {}))

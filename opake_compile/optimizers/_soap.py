@@ -21,10 +21,11 @@ def soap(
     *,
     maximize: bool = False,
 ) -> Tensor:
-    """SOAP: AdamW in the eigenbases of the moving averages of `GGᵀ` and `GᵀG`.
+    """SOAP: AdamW in the eigenbases of the moving averages of `GGᵀ` and `GᵀG`, one for each axis.
 
-    A parameter's first step only finds the bases, which are then refreshed at every
-    `precondition_frequency`-th step. A vector, or a side above `max_precond_dim`, is not rotated.
+    A parameter's first step only finds the bases, which are refreshed every
+    `precondition_frequency` steps after it. A vector, or an axis above `max_precond_dim`, is not
+    rotated.
     """
     not_negative(lr=lr, weight_decay=weight_decay, max_precond_dim=max_precond_dim)
     positive(eps=eps)
@@ -33,33 +34,39 @@ def soap(
     message = f"precondition_frequency must be a whole number above 0; got {every}."
     oc.require((every % 1 == 0) & (every > 0), message)
     g = -g if maximize else g
-    g = g.flatten(1) if g.ndim > 2 else g
-    left = right = None
-    if g.ndim == 2:
-        left = _basis(state, "left", g, betas[1], every, max_precond_dim)
-        right = _basis(state, "right", g.T, betas[1], every, max_precond_dim)
+    bases = {
+        axis: _basis(state, g, axis, betas[1], every)
+        for axis in range(g.ndim)
+        if (g.ndim == 2 or (g.ndim > 2 and g.shape[axis] > 1)) and g.shape[axis] <= max_precond_dim
+    }
     moves, t = torch.where(state.step > 1, 1.0, 0.0), (state.step - 1).clamp_min(1)
-    m = state.ema("mu", moves * g, betas[0]) / (1 - betas[0] ** t)
-    v = state.second_moment("nu", moves * _rotated(left, g, right), betas[1]) / (1 - betas[1] ** t)
-    u = _rotated(left, _rotated(left, m, right) / (v.sqrt() + eps), right, back=True)
-    return -lr * moves * (oc.direction(u.reshape(p.shape) if p.ndim > 2 else u) + weight_decay * p)
+    m = state.ema("mu", moves * g, betas[0])
+    v = state.second_moment("nu", moves * _rotated(g, bases), betas[1])
+    u = _rotated(_rotated(m, bases) / (v.sqrt() + eps), {axis: q.T for axis, q in bases.items()})
+    u = oc.direction(u * ((1 - betas[1] ** t).sqrt() / (1 - betas[0] ** t)))
+    return -lr * moves * ((1 - lr * weight_decay) * u + weight_decay * p)
 
 
-def _basis(
-    state: oc.RuleState, side: str, g: Tensor, decay: float, every: int, most: int
-) -> Tensor | None:
-    """Last step's eigenvectors of the average of `g @ g.T`. A refresh is one power iteration."""
-    if g.shape[0] > most:
-        return None
-    gram = state.ema(side, g @ g.T, decay)
-    basis = state.read(f"{side}_basis", torch.eye(g.shape[0]))
-    if state.step == 1:
-        state.write(f"{side}_basis", torch.linalg.eigh(gram)[1].flip(-1))
-    elif state.step % every == 0:
-        state.write(f"{side}_basis", torch.linalg.qr(gram @ basis)[0])
+def _basis(state: oc.RuleState, g: Tensor, axis: int, decay: float, every: int) -> Tensor:
+    """Last step's eigenvectors of the average Gram matrix of the slices along an axis."""
+    name = ("left", "right")[axis] if g.ndim == 2 else f"axis{axis}"
+    slices = g.transpose(0, axis).flatten(1)
+    gram = state.ema(name, slices @ slices.T, decay)
+    basis = state.read(f"{name}_basis", torch.eye(g.shape[axis]))
+    if state.step == 1:  # in float32 the solver may not converge
+        state.write(f"{name}_basis", torch.linalg.eigh(gram.double())[1].flip(-1).to(g.dtype))
+    elif (state.step - 1) % every == 0:
+        # One power iteration, the largest eigenvalue first. Each vector then goes back to its
+        # place, where its part of the second moment is.
+        powered = gram @ basis
+        order = (basis * powered).sum(0).argsort(dim=0, descending=True, stable=True)
+        refreshed = torch.linalg.qr(powered.index_select(1, order))[0]
+        state.write(f"{name}_basis", refreshed.index_select(1, order.argsort()))
     return basis
 
 
-def _rotated(left: Tensor | None, x: Tensor, right: Tensor | None, back: bool = False) -> Tensor:
-    x = x if left is None else (left if back else left.T) @ x
-    return x if right is None else x @ (right.T if back else right)
+def _rotated(x: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    for axis, basis in bases.items():
+        x = x.transpose(axis, -1)  # as one matrix: a batch of thin products would be slow
+        x = (x.flatten(0, -2) @ basis).reshape(x.shape).transpose(axis, -1)
+    return x

@@ -1,0 +1,63 @@
+"""SOAP's state as release 0.2 saved it, which took a tensor of three or more axes as a matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opake_compile.errors import CheckpointError
+from opake_compile.graph.spec import Shape
+from opake_compile.runtime.recoding import Forms, own_name
+
+_NAMES = ("mu", "nu", "left", "left_basis", "right", "right_basis")
+
+
+def by_axis(
+    rule: str, leaf: str, held: Mapping[str, Any], wanted: Mapping[str, Shape]
+) -> dict[str, Any]:
+    """A leaf's state with a basis for each axis, if it was saved as that of a matrix."""
+    result, shapes = dict(held), {own_name(k): s for k, s in wanted.items() if len(s) > 2}
+    for name, shape in shapes.items() if "soap" in rule else ():
+        head, forms = name.removesuffix("mu"), Forms(leaf, held, {})
+        saved = [v for k, v in held.items() if own_name(k) == name and torch.is_tensor(v)]
+        matrix = shape[0], math.prod(shape[1:])
+        if name.rpartition(".")[2] != "mu" or all(value.shape != matrix for value in saved):
+            continue
+        old = {key: value for key in _NAMES if (value := forms.value(head + key)) is not None}
+        sides = {"left": (matrix[0],) * 2, "right": (matrix[1],) * 2}
+        for key in _NAMES:
+            side = key.removesuffix("_basis")
+            fits = getattr(old.get(key), "shape", None) == sides.get(side, matrix)
+            if not fits and (side not in sides or {side, f"{side}_basis"} & old.keys()):
+                raise CheckpointError(f"The checkpoint has no {head + key!r} that fits {leaf!r}.")
+        gone = {head + key for key in _NAMES}
+        axes = [axis for axis in range(len(shape)) if f"{head}axis{axis}" in wanted]
+        result = {key: value for key, value in result.items() if own_name(key) not in gone}
+        result |= {head + key: value for key, value in _converted(old, shape, axes).items()}
+    return result
+
+
+def _converted(old: dict[str, Tensor], shape: Shape, axes: list[int]) -> dict[str, Tensor]:
+    """The momentum and the Gram matrices are exact. So is all else, unless a basis is split."""
+    new, nu = {"mu": old["mu"].reshape(shape)}, old["nu"]
+    overlaps = old["right_basis"].double().reshape(*shape[1:], -1) if "right" in old else None
+    for axis in axes:
+        size = shape[axis]
+        if axis == 0 and "left" in old:
+            gram, basis = old["left"], old["left_basis"]
+        elif axis == 0 or overlaps is None:  # it was too long to be rotated
+            gram, basis = nu.new_zeros(size, size), torch.eye(size, device=nu.device)
+        else:
+            around = math.prod(shape[1:axis]), size, math.prod(shape[axis + 1 :])
+            gram = torch.einsum("aibajb->ij", old["right"].double().reshape(around * 2))
+            is_whole = size == len(old["right"])
+            basis = old["right_basis"].double() if is_whole else torch.linalg.eigh(gram)[1].flip(-1)
+            overlaps = (overlaps.transpose(axis - 1, -1) @ basis).transpose(axis - 1, -1)
+        new |= {f"axis{axis}": gram, f"axis{axis}_basis": basis}
+    if overlaps is not None:  # as SOAP itself does, take the old coordinates to be uncorrelated
+        nu = nu.double() @ overlaps.flatten(0, -2).square().T
+    return new | {"nu": nu.reshape(shape)}
