@@ -121,6 +121,41 @@ def test_on_an_untested_torch_a_wrong_kernel_is_caught_before_it_runs(fresh, mon
     assert "other numbers than eager" in run()[1][0]
 
 
+def test_code_that_calls_a_library_has_a_trial_too(fresh, monkeypatch):
+    def step():
+        monkeypatch.setattr(lowering, "_CODE", {})
+        ours = InPlace(oc.rule(lambda g, p, state: g @ g.T @ g)(), {"w": torch.zeros(3, 5)})
+        ours.step({"w": torch.ones(3, 5)})
+        close(ours.params, {"w": torch.full((3, 5), 15.0)})
+
+    def wrong(code, build=cpu.library_call):
+        call = build(code)
+        return lambda args: (call(list(args)), args[-1].neg_())
+
+    monkeypatch.setattr(trial, "TESTED", set())
+    monkeypatch.setattr(chain, "_torch_compile_works", lambda _: False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "opake_compile")
+        step()
+    monkeypatch.setattr(cpu, "library_call", wrong)
+    with pytest.warns(UserWarning, match="other numbers than eager"):
+        step()
+
+
+def test_a_passing_failure_of_inductor_is_not_remembered(fresh, monkeypatch, tmp_path):
+    from opake_compile._torch import codegen
+
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path)
+    monkeypatch.setattr(chain, "_torch_compile_works", lambda _: False)
+    with (
+        mock.patch.object(codegen, "write_code", side_effect=RuntimeError("out of memory")),
+        pytest.warns(UserWarning, match="out of memory"),
+    ):
+        oc.explain(sgd(0.1), tensors(0))
+    report = oc.explain(sgd(0.1), tensors(0))
+    assert report.backend == "inductor" and not report.notes and len(report.kernels) == 1
+
+
 @pytest.mark.filterwarnings("error:opake_compile")
 @pytest.mark.parametrize("less", [0, 1])
 def test_a_trial_does_not_fail_on_a_divisor_of_its_own_making(fresh, monkeypatch, less):

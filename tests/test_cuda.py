@@ -5,7 +5,7 @@ import torch
 
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, FRONTS, InPlace, close, no_sync, tensors
-from opake_compile.optimizers import adamw, clip21_sgd2m, sgd
+from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, muon, sgd, soap
 from table import EVERYTHING_ON
 
 pytestmark = [
@@ -71,6 +71,36 @@ def test_8_bit_state():
         return ours.params
 
     close(run(on_gpu), run(dict, **EAGER), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("make", "tolerance"),
+    [
+        (lambda **more: muon(0.1, **more), 1e-2),
+        (lambda **more: muon(0.1, bfloat16=False, **more), 1e-8),
+        (lambda **more: soap(0.1, precondition_frequency=2, max_precond_dim=48, **more), 1e-6),
+    ],
+    ids=["muon", "muon-unrounded", "soap"],
+)
+def test_rules_that_call_a_library(make, tolerance):
+    """No Gram matrix is singular here, so each device finds the same bases, up to their signs."""
+    shapes = {"square": (48, 48), "wide": (24, 301), "filter": (16, 8, 3, 3)}
+    ours = InPlace(make(), on_gpu(tensors(0, shapes)))
+    theirs = InPlace(make(**EAGER), tensors(0, shapes))
+    for step in range(6):
+        ours.step(on_gpu(tensors(step + 1, shapes)))
+        theirs.step(tensors(step + 1, shapes))
+    close(ours.params, theirs.params, tolerance)
+
+
+def test_a_leaf_of_one_element_steps_once():
+    shapes = {"scalar": (), "one": (1,)}
+    ours = InPlace(adafactor(0.1), on_gpu(tensors(0, shapes)))
+    theirs = InPlace(adafactor(0.1, **EAGER), tensors(0, shapes))
+    for step in range(200):
+        ours.step(on_gpu(tensors(step + 1, shapes)))
+        theirs.step(tensors(step + 1, shapes))
+    close(ours.params, theirs.params)
 
 
 def test_a_parameter_that_is_not_aligned():

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import re
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -20,14 +21,15 @@ from helpers import (
     close,
     scratch_bytes,
     tensors,
+    train,
     without_trials,
 )
 from opake_compile.backends import lowering, table
 from opake_compile.cli.models import gpt2, lora, resnet50
-from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m
+from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, muon, soap
 from private_runs import plan
 from table import EVERYTHING_ON
-from test_noise import check_the_longer_radius
+from test_noise import check_the_longer_radius, check_the_shortest_radius
 
 triton_on_cpu = pytest.importorskip("triton_on_cpu", reason="needs triton")
 
@@ -146,6 +148,27 @@ def test_8_bit_state_matches_eager_and_builds_for_sm_90(interpreter):
     assert sources and all(b.asm["cubin"] for s in sources for b in triton_on_cpu.build(s))
 
 
+def with_a_library(name, shape):
+    make = {"muon": partial(muon, bfloat16=False), "soap": partial(soap, precondition_frequency=2)}
+
+    def run(**more):
+        ours = InPlace(make[name](0.1, **more), tensors(0, {"w": shape}))
+        return train(ours, 4, lambda step: tensors(step + 1, {"w": shape})).params
+
+    with triton_on_cpu.interpret() as seen, warnings.catch_warnings():
+        warnings.filterwarnings("error", "opake_compile")
+        close(run(), run(**EAGER), 1e-6)
+    return seen.launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape"), [("muon", (9, 5)), ("soap", (5, 5)), ("soap", (4, 3, 3))]
+)
+def test_the_source_around_a_librarys_calls_matches_eager(interpreter, name, shape):
+    assert interpreter(with_a_library, name, shape)
+
+
 def long_rows():
     opt, grads = (
         oc.rule(lambda g, p, state: g / g.norm())(),
@@ -165,14 +188,15 @@ def test_many_blocks_share_the_sum_over_a_long_leaf(interpreter):
     assert interpreter(long_rows) == 3
 
 
-def longer_radius():
+def extreme_radii():
     with triton_on_cpu.interpret() as seen, without_trials():
         check_the_longer_radius()
+        check_the_shortest_radius()
     return seen.launches
 
 
-def test_a_radius_in_the_tail_takes_more_bits(interpreter):
-    assert interpreter(longer_radius) == 2
+def test_the_longest_and_the_shortest_radii_keep_their_bits(interpreter):
+    assert interpreter(extreme_radii) == 4
 
 
 def test_aligned_leaves_are_loaded_and_stored_128_bits_at_a_time():

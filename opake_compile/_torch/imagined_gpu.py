@@ -24,6 +24,7 @@ def imagined_gpu() -> Iterator[None]:
     """Where there is no GPU, answer Inductor's questions about the device as an H100 would."""
     h100 = SimpleNamespace(
         name="NVIDIA H100",
+        gcnArchName="NVIDIA H100",
         major=9,
         minor=0,
         multi_processor_count=132,

@@ -22,7 +22,8 @@ from opake_compile.backends.rows import Chunk, RowLayout, make_rows
 from opake_compile.backends.table import Launch, Table, upload
 
 LANGUAGE = "Triton"
-OPTIONS = {"enable_fp_fusion": False, "num_warps": 4, "num_stages": 1}
+# Under TRITON_DEBUG, `sanitize_overflow` would take the wrap-around of a hash for a fault.
+OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False, "num_warps": 4, "num_stages": 1}
 
 __all__ = ["LANGUAGE", "launches", "library_call", "source", "table_launch"]
 

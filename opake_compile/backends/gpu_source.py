@@ -17,6 +17,9 @@ from opake_compile.compiler.kernels import LENGTH, WIDTH
 _TYPES = {"fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 _STREAM = ("leaf", "worker", "start", "count")
 
+_PART = 128  # one element for each thread
+_TILE = "tl.reshape(normals_from({} + xoffset * R0_BLOCK, XBLOCK * R0_BLOCK), [XBLOCK, R0_BLOCK])"
+
 
 def _type(name: str) -> str:
     kind, bits = re.findall(r"([a-z]+)(\d+)", name)[0]
@@ -34,9 +37,13 @@ class TritonKernel:
         head: The imports and helpers before it.
         parameters: Those that a call gives, with their types.
         blocks: Those that a launch chooses.
+        parts: The same, for a part of a block that is small enough for each element to run the
+            cipher on its own. With more to a thread, the cipher's words spill from the registers.
+        run: What makes the noise of a whole aligned block at once, if that can be done.
     """
 
-    def __init__(self, name: str, text: str, draws: bool, has_blocks: bool) -> None:
+    def __init__(self, code: Code, call: Call) -> None:
+        name, text, operands = call.kernel, code.wrapper.kernels[call.kernel], code.kernel.operands
         body = ast.parse(text).body
         function: Any = next(s for s in body if getattr(s, "name", None) == name)
         self.function, self.text = function, text
@@ -45,15 +52,27 @@ class TritonKernel:
         names = [arg.arg for arg in function.args.args]
         self.parameters: dict[str, str] = {n: signature[n] for n in names if "BLOCK" not in n}
         self.static = dict(re.findall(r"^    (\w+numel) = (\d+)$", text, re.MULTILINE))
-        if "R0_BLOCK" not in names:  # with noise, each thread makes one block of the cipher
-            x, r = (2048 if draws else 1024) if "r0_numel" not in names else 1, 0
-        elif "ReductionHint.OUTER" in text and self.static.get("xnumel") != "1":
-            x, r = 64, 16
-        elif has_blocks and self.static.get("xnumel") != "1":
-            x, r = 8, 256
+        taken = {arg.operand for arg in call.args if isinstance(arg, Buffer)}
+        drawn = {o.dtype for at, o in enumerate(operands) if o.drawn and at in taken}
+        # Inductor drops the mask for an extent of 1, so any other lane would repeat the update.
+        is_single, run = self.static.get("xnumel") == "1", None
+        if "R0_BLOCK" not in names and is_single:
+            block = part = 1, 0
+        elif "R0_BLOCK" not in names:  # with noise, each thread makes one block of the cipher
+            block, part = (2048 if drawn else 1024, 0), (_PART, 0)
+            run = "normals_from({} + xoffset, XBLOCK)"
+        elif "ReductionHint.OUTER" in text and not is_single:
+            block, part = (64, 16), (32, _PART // 32)
+        elif any(WIDTH in operand.dims for operand in operands) and not is_single:
+            block, part, run = (8, 256), (1, _PART), _TILE
         else:
-            x, r = 1, 2048 if self.static.get("xnumel") == "1" else 512
-        self.blocks = {n: size for n, size in (("XBLOCK", x), ("R0_BLOCK", r)) if n in names}
+            block, part = (1, 2048 if is_single else 512), (1, _PART)
+            run = "normals_from({} + r0_offset, R0_BLOCK)[None, :]"
+        self.run = run if code.kernel.split == LENGTH and drawn == {torch.float32} else None
+        self.blocks, self.parts = (
+            {n: size for n, size in zip(("XBLOCK", "R0_BLOCK"), sizes, strict=True) if n in names}
+            for sizes in (part if drawn and not self.run else block, part if drawn else block)
+        )
         self.fits = "'Grid1D'" in text and set(names) == {*self.parameters, *self.blocks}
 
 
@@ -78,23 +97,17 @@ class _ForOneRow(ast.NodeTransformer):
         stream = f"{name}, {name}_leaf, {name}_worker, {name}_start"
         value = f"normals_at({stream}, {name}_count, {name}_first + ({ast.unparse(index)}), "
         value += f"{self.noise[name]})"
-        if self.run and not self.noise[name]:
-            value = f"(({self.run.format(stream=stream, each=value)}) if ALIGNED else {value})"
+        if self.run:
+            value = f"({self.run.format(stream)} if ALIGNED else {value})"
         for keyword in node.keywords:
             if keyword.arg == "other" and mask:
                 value = f"tl.where({ast.unparse(mask[0])}, {value}, {ast.unparse(keyword.value)})"
         return _expression(value)
 
 
-def _has_blocks(code: Code) -> bool:
-    return any(WIDTH in operand.dims for operand in code.kernel.operands)
-
-
 def kernels_of(code: Code) -> list[TritonKernel]:
     """The kernel of each call."""
-    draws = any(operand.drawn for operand in code.kernel.operands)
-    texts, facts = code.wrapper.kernels, (draws, _has_blocks(code))
-    return [TritonKernel(call.kernel, texts[call.kernel], *facts) for call in code.calls or ()]
+    return [TritonKernel(code, call) for call in code.calls or ()]
 
 
 def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
@@ -129,18 +142,18 @@ def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
         aligned.append(f"tl.multiple_of({plain[-1]}, 16)" if is_long else plain[-1])
         tests += [name] * is_long
 
-    run = None
-    if code.kernel.split == LENGTH:
-        run = "normals_from({stream} + xoffset, XBLOCK)"
-        if _has_blocks(code) and "R0_BLOCK" in kernel.blocks and kernel.static.get("xnumel") != "1":
-            tile = "normals_from({stream} + xoffset * R0_BLOCK, XBLOCK * R0_BLOCK)"
-            run = f"tl.reshape({tile}, [XBLOCK, R0_BLOCK]) if r0_numel == R0_BLOCK else {{each}}"
-        elif "R0_BLOCK" in kernel.blocks:
-            run = "normals_from({stream} + r0_offset, R0_BLOCK)[None, :]"
-    body = [_ForOneRow(noise, run).visit(statement) for statement in kernel.function.body]
+    if kernel.run == _TILE:
+        tests.append(
+            f"({kernel.static.get('r0_numel', 'r0_numel')} != {kernel.blocks['R0_BLOCK']})"
+        )
+    body = [_ForOneRow(noise, kernel.run).visit(statement) for statement in kernel.function.body]
     lines = "\n".join(map(ast.unparse, body)).replace("\n", "\n    ")
     constants = [f"{name}: tl.constexpr" for name in (*kernel.blocks, "ALIGNED")]
-    rest = ", ".join([*more, "block", *map(str, kernel.blocks.values())])
+    size, small = (blocks.get("XBLOCK", 1) for blocks in (kernel.blocks, kernel.parts))
+    count, extent = size // small, plain[list(kernel.parameters).index("xnumel")]
+    used = f"tl.minimum(tl.cdiv({extent} - block * {size}, {small}), {count})" if count > 1 else 1
+    whole = [*aligned, *more, "block", *map(str, kernel.blocks.values())]
+    part = [*plain, *more, f"block * {count} + part", *map(str, kernel.parts.values())]
     indent = "\n        "
     return f"""
 @triton.jit
@@ -155,9 +168,10 @@ def table{number}(rows, blocks, addresses, scratch):
     if tl.load(addresses + tl.load(row)) != 0:
         {indent.join(loads)}
         if (tl.zeros([], tl.int64) | {" | ".join(tests)}) & 15 == 0:
-            kernel{number}({", ".join(aligned)}, {rest}, True)
+            kernel{number}({", ".join(whole)}, True)
         else:
-            kernel{number}({", ".join(plain)}, {rest}, False)
+            for part in tl.range({used}):
+                kernel{number}({", ".join(part)}, False)
 """
 
 

@@ -86,18 +86,25 @@ class Assignment:
     def launches(self, addresses: Tensor) -> list[Launch]:
         """Build everything, and give what a step calls."""
         table, driver, result = self.table, self.driver, []
+        is_tried = trial.is_needed(code_device(table.device))
         for code, chunks in self.tables.items():
-            if code.built is None and trial.is_needed(code_device(table.device)):
+            if code.built is None and is_tried:
+                run = trial.through_table(code, driver.table_launch)
                 try:
-                    trial.compare(code, chunks[0].sizes, table.device, driver.table_launch)
+                    trial.compare(code, chunks[0].sizes, table.device, run)
                 except BaseException:
                     code.built = None
                     raise
             result.append(driver.table_launch(table, code, chunks, addresses))
         bodies = dict.fromkeys(self.empty, per_leaf.eager(table.kernel))
         for code, leaves in self.libraries.items():
-            code.built = code.built or driver.library_call(code)
-            bodies |= dict.fromkeys(leaves, _through_wrapper(code, code.built))
+            if code.built is None:
+                body = _through_wrapper(code, driver.library_call(code))
+                if is_tried:
+                    sizes = table.sizes[leaves[0]]
+                    trial.compare(code, sizes, table.device, trial.through_body(body))
+                code.built = body
+            bodies |= dict.fromkeys(leaves, code.built)
         return result + [per_leaf.launch(table, bodies)] * bool(bodies)
 
 

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -69,9 +70,10 @@ def code_for(kernel: Kernel, sizes: Sizes, device: torch.device) -> Code:
     is_short = device.type == "cpu" or math.prod(sizes.values()) <= SHORT_ROW
     hints = _hints([name for name in sizes if name not in fixed])
     with _LOCK:
-        code = _code(kernel, fixed, hints, device, is_short or kernel.split == LENGTH)
+        exact = functools.partial(_code, kernel, sizes, {}, device, is_short)
+        code = _code(kernel, fixed, hints, device, is_short or kernel.split == LENGTH, exact)
         if code is None or not code.accepts(sizes):
-            code = _code(kernel, sizes, {}, device, is_short)
+            code = exact()
     assert code is not None
     return code
 
@@ -87,6 +89,7 @@ def is_for_one_shape(code: Code, sizes: Sizes) -> bool:
 def _hints(names: list[str]) -> Sizes:
     """Large examples that do not depend on which leaf came first, so neither does the code."""
     base = {1: 32768, 2: 4096, 3: 128}.get(len(names), 8)
+    base = 4096 if names == ["s0"] else base  # a sort's code holds on one side of 2¹⁵ alone
     return {name: base + 2 * at + 1 for at, name in enumerate(names)}
 
 
@@ -97,8 +100,14 @@ def _model_of(device: torch.device) -> str:
 
 
 def _code(
-    kernel: Kernel, fixed: Sizes, hints: Sizes, device: torch.device, is_short: bool
+    kernel: Kernel,
+    fixed: Sizes,
+    hints: Sizes,
+    device: torch.device,
+    is_short: bool,
+    exact: Callable[[], object] | None = None,
 ) -> Code | None:
+    """`None` if it cannot be written with open sizes, although `exact` can with fixed ones."""
     key = f"{kernel.key} {fixed} {hints} {is_short} {_model_of(device)} {torch.get_default_dtype()}"
     if key not in _CODE:
 
@@ -112,9 +121,10 @@ def _code(
                     kernel.compute, kernel.destinations, operands, hints, device, is_short
                 )
             except (RuntimeError, ValueError, IndexError, AssertionError):
-                if not hints:
+                if not hints or exact is None:
                     raise
-                return b"null"  # perhaps the sizes are not free of each other
+                exact()  # if this fails too, the sizes are not to blame, and nothing is kept
+                return b"null"
             return json.dumps(written).encode()
 
         written = json.loads(cache.fetch(key, ".code", write)[1])
