@@ -1,4 +1,4 @@
-"""SOAP's state as release 0.2 saved it, which took a tensor of three or more axes as a matrix."""
+"""SOAP's state in checkpoints that hold a tensor of three or more axes as one matrix."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ _NAMES = ("mu", "nu", "left", "left_basis", "right", "right_basis")
 
 
 def by_axis(
-    rule: str, leaf: str, held: Mapping[str, Any], wanted: Mapping[str, Shape]
+    rule: str, leaf: str, held: dict[str, Any], wanted: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A leaf's state with a basis for each axis, if it was saved as that of a matrix."""
-    result, shapes = dict(held), {own_name(k): s for k, s in wanted.items() if len(s) > 2}
-    for name, shape in shapes.items() if "soap" in rule else ():
+    """A leaf's state with a basis for each axis, as `wanted` has. It is `held` if that has too."""
+    if "soap" not in rule:
+        return held
+    shapes = {own_name(k): tuple(v.shape) for k, v in wanted.items() if getattr(v, "ndim", 0) > 2}
+    for name, shape in shapes.items():
         head, forms = name.removesuffix("mu"), Forms(leaf, held, {})
         saved = [v for k, v in held.items() if own_name(k) == name and torch.is_tensor(v)]
         matrix = shape[0], math.prod(shape[1:])
@@ -36,9 +38,9 @@ def by_axis(
                 raise CheckpointError(f"The checkpoint has no {head + key!r} that fits {leaf!r}.")
         gone = {head + key for key in _NAMES}
         axes = [axis for axis in range(len(shape)) if f"{head}axis{axis}" in wanted]
-        result = {key: value for key, value in result.items() if own_name(key) not in gone}
-        result |= {head + key: value for key, value in _converted(old, shape, axes).items()}
-    return result
+        held = {key: value for key, value in held.items() if own_name(key) not in gone}
+        held |= {head + key: value for key, value in _converted(old, shape, axes).items()}
+    return held
 
 
 def _converted(old: dict[str, Tensor], shape: Shape, axes: list[int]) -> dict[str, Tensor]:
