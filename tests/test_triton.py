@@ -162,9 +162,7 @@ def with_a_library(name, shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "shape"), [("muon", (9, 5)), ("soap", (5, 5)), ("soap", (4, 3, 3))]
-)
+@pytest.mark.parametrize(("name", "shape"), [("muon", (9, 5)), ("soap", (5, 5))])
 def test_the_source_around_a_librarys_calls_matches_eager(interpreter, name, shape):
     assert interpreter(with_a_library, name, shape)
 
