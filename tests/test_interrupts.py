@@ -70,7 +70,7 @@ def test_the_state_that_an_interrupted_update_leaves_is_whole(inplace, is_privat
     opt = oc.optimizers.sgd(1.0, momentum=0.999, privacy=made, **EAGER)
     state, files = opt.init([torch.zeros(2)]), ("functional.py", "engine.py", "ledger.py")
     more = {"inplace": inplace, "max_norm": 1.0 if is_private else None}
-    for moment in itertools.count():
+    for moment in itertools.count(-1):  # the first step plans, and has moments that others lack
         if is_private:
             next(opt.batches(state))
         with arriving(signal.SIGINT, moment, files) as sent:
@@ -78,9 +78,9 @@ def test_the_state_that_an_interrupted_update_leaves_is_whole(inplace, is_privat
         saved = oc.serialization.state_dict(state)
         expected = sum(0.999**age for age in range(saved["step"]))
         assert float(saved["state/trace/0"][0]) == pytest.approx(expected, abs=1e-3)
-        if not sent:
+        if not sent and moment >= 0:
             break
-    assert 0 < state.step < moment
+    assert 1 < state.step < moment
 
 
 @pytest.mark.parametrize("inplace", [False, True])
