@@ -40,6 +40,11 @@ def has_codes(names: Iterable[Any]) -> bool:
     return any(type(name) is str and ":" in name and _parts(name)[1] for name in names)
 
 
+def _aliases(held: Mapping[str, Any], plain: Mapping[str, str]) -> list[str]:
+    """The rule's own names among these, where floats are otherwise held under torch's."""
+    return [name for name in plain if name in held and name not in plain.values()]
+
+
 def _whole(value: Any) -> Any:
     return value.full_tensor() if is_dtensor(value) else value
 
@@ -64,6 +69,8 @@ class Forms:
         self._leaf, self._plain = leaf, plain
         self._held = {name: value for name, value in held.items() if value is not None}
         self._own = {stored: name for name, stored in plain.items()}
+        self._aliases = {plain[name]: name for name in _aliases(self._held, plain)}
+        self._held |= {stored: self._held[name] for stored, name in self._aliases.items()}
 
     def _names(self, name: str) -> list[str]:
         """The names of all forms of a state: the floats, each code, and last the scales."""
@@ -110,12 +117,14 @@ class Forms:
         result: dict[str, Any] = {}
         for name, shape in wanted.items():
             *forms, scales = self._names(name)
-            if name == scales or not any(form in self._held for form in forms if form != name):
+            alias = self._aliases.get(forms[0])
+            if name == scales or not (alias or any(f in self._held for f in forms if f != name)):
                 continue
             value, code = self.value(name), _parts(name)[1]
             if not (torch.is_tensor(value) and value.is_floating_point() and value.shape == shape):
-                raise self._refuse(forms[0], f"must be a tensor of floats, of shape {tuple(shape)}")
-            result |= dict.fromkeys(form for form in (*forms, scales) if form in self._held)
+                fault = f"must be a tensor of floats, of shape {tuple(shape)}"
+                raise self._refuse(alias or forms[0], fault)
+            result |= dict.fromkeys(f for f in (*forms, scales, alias) if f and f in self._held)
             if code:
                 value = value.detach().to_dense()
                 value = value - self._phi(name) if code == "excess" else value
@@ -126,7 +135,8 @@ class Forms:
 
 def recode(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None:
     """Bring a leaf's state into the forms that a program keeps."""
-    if not program.has_blocks and not has_codes(held):
+    plain = program.recipe.state_names
+    if not (program.has_blocks or has_codes(held) or _aliases(held, plain)):
         return
     workers = program.recipe.options.workers
     wanted = {
@@ -137,10 +147,10 @@ def recode(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None
         if not slot.spec.host
     }
     with torch.inference_mode(False), torch.no_grad():
-        changes = Forms(leaf.name, held, program.recipe.state_names).changes(wanted)
+        changes = Forms(leaf.name, held, plain).changes(wanted)
         for name, value in changes.items():
             if value is None:
-                del held[name]
+                held.pop(name, None)
             elif leaf.sharding is None:
                 held[name] = value
             else:
@@ -159,8 +169,17 @@ def recode_columns(state: StateColumns, schedule: Schedule) -> None:
     """Bring a state that may come from a rule with other options into a schedule's forms."""
     if not has_codes([*state.columns, *schedule.slots]):
         return
+    floats = {
+        program: [
+            state.columns[plain]
+            for plain in {*map(program.plain_name, program.slots)} - program.slots.keys()
+            if plain in state.columns
+        ]
+        for program in {bucket.program for bucket in schedule.buckets}
+    }
     for index, leaf, program in programs_of(schedule):
-        if any(state.column(name)[index] is None for name in program.slots):
+        has_floats = any(column[index] is not None for column in floats[program])
+        if has_floats or any(state.column(name)[index] is None for name in program.slots):
             held = {name: column[index] for name, column in state.columns.items()}
             recode(program, leaf, held)
             for name in {*state.columns, *held}:
