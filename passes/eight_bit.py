@@ -5,12 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
+from torch.fx import Node
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import blocks, marks
+from opake_compile.graph.divisors import Divisors
 from opake_compile.graph.graph import Kind, RuleGraph, Slot
+from opake_compile.graph.kinds import degrees_of
 from opake_compile.graph.spec import ShapeUse, Spec
 from opake_compile.graph.value import Value
+
+_RESOLVED = 2.0**-9.5
+"""A gradient below this share of its block's largest leaves its moments too few codes."""
 
 
 def eight_bit(graph: RuleGraph) -> None:
@@ -22,11 +28,67 @@ def eight_bit(graph: RuleGraph) -> None:
 
     The step goes on with `m`, which is not rounded. A corrected moment is kept as `v − φ`, since
     the rounding of `v` would swamp that.
+
+    Far below a block's largest value, the rounding of one state over that of another would be a
+    step of any size. So in `m / √v`, the divisor is raised by what its block cannot resolve:
+
+    After:   m / √(v + 2⁻¹⁹·nu:scales)
     """
     chosen = [name for name in graph.slots if _is_chosen(graph, name)]
+    if not chosen:
+        return
+    divisors, degrees = Divisors(graph), degrees_of([graph])
+    quotients = sorted(pair for pair in divisors.quotients() if {*pair} & {*chosen})
+    for above, below in sorted(divisors.quotients(elementwise=True)):
+        if above in chosen:
+            _forget_where_infinite(graph, above, below)
+    for below, above in {below: above for above, below in quotients}.items():
+        if below in chosen or _are_alike(graph, above, below):
+            scales = _old_scales(graph, below if below in chosen else above)
+            if below not in chosen:
+                old = graph.input("state", below, graph.slots[below].spec, below)
+                scales = graph.add(marks.block_scales, (old, scales, 2), {}, scales.spec)
+            share = _RESOLVED ** (1 if 0 < degrees.get(below, 0) < 1.5 else 2)
+            _raise(graph, below, divisors.uses(below), scales, share)
     phis = {slot.variance_of: name for name, slot in graph.slots.items() if slot.variance_of}
     for name in chosen:  # each `φ` comes after its moment, which thus finds it as a float
         _keep_in_blocks(graph, name, phis.get(name))
+
+
+def _are_alike(graph: RuleGraph, one: str, other: str) -> bool:
+    return graph.slots[one].spec == graph.slots[other].spec
+
+
+def _is_never_negative(graph: RuleGraph, name: str) -> bool:
+    is_moment = any(moment.detail("name") == name for moment in graph.find(marks.second_moment))
+    return is_moment and not (graph.target.paired or graph.target.after_pair)
+
+
+def _forget_where_infinite(graph: RuleGraph, above: str, below: str) -> None:
+    """An infinite divisor is left out of its block's scale, so what it divides must be too."""
+    if _are_alike(graph, above, below) and graph.writes.keys() >= {above, below}:
+        new, divisor = (Value(graph, graph.writes[name]) for name in (above, below))
+        graph.line = new.node.meta["line"] or graph.slots[above].line
+        graph.writes[above] = new.where(divisor < blocks.LARGEST, 0.0).node
+
+
+def _raise(
+    graph: RuleGraph, name: str, uses: list[tuple[Node, list[Node]]], scales: Value, share: float
+) -> None:
+    """Add a share of its block's scale to a state where it is divided by, and not where stored."""
+    for node, users in uses:
+        value, graph.line = Value(graph, node), node.meta["line"] or graph.slots[name].line
+        code = value.ones_like() * blocks.code_of(share)
+        blur = graph.add(marks.decode, (code, scales, 2), {}, value.spec)
+        blur.node.meta["label"] = f"blur_{name}"
+        raised = value + (blur if _is_never_negative(graph, name) else blur * value.sign())
+        for user in users:
+            user.replace_input_with(node, raised.node)
+
+
+def _old_scales(graph: RuleGraph, name: str) -> Value:
+    stored = f"{name}:{blocks.SCALES}"
+    return graph.input("state", stored, _scales_spec(graph, graph.slots[name].spec), stored)
 
 
 def _is_chosen(graph: RuleGraph, name: str) -> bool:
@@ -76,6 +138,7 @@ def _keep_in_blocks(graph: RuleGraph, name: str, phi: str | None) -> None:
     code, slot = _code(graph, name, phi), graph.slots.pop(name)
     root, graph.line = blocks.ROOTS[code], slot.line
     names = f"{name}:{code}", f"{name}:{blocks.SCALES}"
+    sign = {"signed": False} if code == "square" and _is_never_negative(graph, name) else {}
     shared = {"encodes": name, "root": root}
     codes = _declare(graph, names[0], replace(slot, dtype=torch.int8, **shared))  # type: ignore[arg-type]
     scales = Slot(_scales_spec(graph, slot.spec), slot.init, slot.line, torch.bfloat16)
@@ -85,15 +148,15 @@ def _keep_in_blocks(graph: RuleGraph, name: str, phi: str | None) -> None:
         new = Value(graph, graph.writes.pop(name))
         graph.line = new.node.meta["line"] or slot.line
         new = (new - Value(graph, graph.writes[phi]) if phi else new).to(slot.spec.dtype)
-        new_scales = graph.add(marks.block_scales, (new, old_scales, root), {}, old_scales.spec)
+        new_scales = graph.add(marks.block_scales, (new, old_scales, root), sign, old_scales.spec)
         new_scales.node.meta["label"] = f"{names[1]}′"
         graph.writes[names[0]] = graph.add(
-            marks.encode, (new, new_scales, root), {}, slot.spec
+            marks.encode, (new, new_scales, root), sign, slot.spec
         ).node
         graph.writes[names[1]] = new_scales.node
 
     graph.line = slot.line
-    old = graph.add(marks.decode, (codes, old_scales, root), {}, slot.spec)
+    old = graph.add(marks.decode, (codes, old_scales, root), sign, slot.spec)
     if phi:
         old = blocks.moment_from(old, graph.input("state", phi, graph.slots[phi].spec, phi))
     old.node.meta["label"] = name

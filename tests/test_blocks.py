@@ -46,13 +46,15 @@ def test_the_odds_make_the_mean_exact(root, seed, exponent, signed):
 
 
 @on_roots
-def test_what_is_not_finite_becomes_nan_and_leaves_its_block_alone(root):
-    x = torch.rand(64)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_what_is_not_finite_stays_so_and_leaves_its_block_alone(root, dtype):
+    """So does a float64 that no scale reaches. A square is infinite, and so can be divided by."""
+    x = torch.rand(64, dtype=dtype)
     x[:3], faulty = 0.0, x.clone()
-    faulty[:3] = torch.tensor([math.nan, math.inf, -math.inf])
+    faulty[:3] = torch.tensor([math.nan, 1e60, -math.inf], dtype=torch.float64)
     found = through(faulty, root)
-    assert found[:3].isnan().all()
-    close(found[3:], x[3:], 0.01)
+    assert (found[:3].isnan() if root == 2 else found[:3] == math.inf).all()
+    close(found[3:], x[3:].float(), 0.01)
 
 
 @on_roots

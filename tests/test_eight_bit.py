@@ -1,5 +1,6 @@
 """`state_dtype=torch.int8`, beside the same rule with float32 state."""
 
+import functools
 import math
 
 import pytest
@@ -232,7 +233,7 @@ def test_what_stays_in_float32():
     assert codes(weight_ema(sgd(0.1), **INT8)) == {"average": wide}
     assert codes(optimizers.prodigy(**INT8))["p0"] == wide
     square = codes(optimizers.soap(**INT8), (64, 64))
-    assert {name for name, code in square.items() if code != wide} == {"mu", "nu"}
+    assert {name for name, code in square.items() if code != wide} == {"nu"}
 
 
 def test_a_copy_that_is_never_written_is_not_rounded():
@@ -304,6 +305,84 @@ def test_a_moment_far_below_its_neighbours_makes_no_large_step():
     before = clone(ours.params)
     ours.step({"w": 0 * grads})
     assert (ours.params["w"] - before["w"]).abs().max() < 5
+
+
+@oc.rule
+def over_the_largest(g, p, state, lr=1e-3):
+    state.write("u", u := (0.999 * state.read("u")).maximum(g.abs()))
+    return -lr * state.ema("m", g, 0.9, debias=True) / (u + 1e-8)
+
+
+@oc.rule
+def times_the_inverse(g, p, state, lr=1e-3):
+    state.write("m", m := 0.9 * state.read("m") + 0.1 * g)
+    state.write("v", v := 0.999 * state.read("v") + 0.001 * g * g)
+    return -lr * (v + 1e-16).rsqrt() * m
+
+
+@oc.rule
+def over_factors(g, p, state, lr=1e-3):
+    rows, columns = (state.second_moment(n, g, 0.999, axis=a) for n, a in (("r", 1), ("c", 0)))
+    return -lr * state.ema("m", g, 0.9) / (rows[:, None] * columns / rows.mean()).sqrt()
+
+
+QUOTIENTS = {
+    "adam": (optimizers.adam, torch.int8),
+    "only mu": (optimizers.adam, {"mu": torch.int8}),
+    "only nu": (optimizers.adam, {"nu": torch.int8}),
+    "amsgrad": (functools.partial(optimizers.adam, amsgrad=True), torch.int8),
+    "corrected": (functools.partial(optimizers.adam, **CORRECTED, relative_floor=1.0), torch.int8),
+    "ademamix": (optimizers.ademamix, torch.int8),
+    "largest": (over_the_largest, torch.int8),
+    "inverse": (times_the_inverse, torch.int8),
+    "factors": (over_factors, torch.int8),
+}
+
+
+def moves(make, dtype, steps, sizes):
+    """Each step of each weight. `sizes` gives the spread of each gradient at a step."""
+    param, seeded = torch.zeros(64, 128), torch.Generator().manual_seed(0)
+    optimizer, path = oc.compile(make(state_dtype=dtype, **EAGER), [param]), [param.clone()]
+    for step in range(steps):
+        grad = sizes(step) * torch.randn(param.shape, generator=seeded)
+        optimizer.step(grads=[grad], noise_stddev=0.5)
+        path.append(param.clone())
+    return torch.stack(path).diff(dim=0)
+
+
+def beside(outliers, rest=1.0):
+    """A row for each outlier, which is its first element."""
+    return torch.cat([outliers[:, None], torch.full((64, 127), rest)], 1)
+
+
+@pytest.mark.parametrize("name", QUOTIENTS)
+def test_no_outlier_makes_the_steps_beside_it_wild(name):
+    make, dtype = QUOTIENTS[name]
+    sizes = beside(torch.logspace(2, 8, 64))
+    ours, theirs = (moves(make, d, 80, lambda _: sizes)[10:, :, 1:] for d in (dtype, None))
+    assert ours.abs().max() < 2 * theirs.abs().max()
+
+
+@pytest.mark.parametrize("name", ["adam", "only mu", "largest"])
+def test_weights_rest_once_their_gradients_are_zero(name):
+    make, dtype = QUOTIENTS[name]
+    outliers = torch.logspace(2, 6, 64)
+    ours, theirs = (
+        moves(make, d, 250, lambda step: beside(outliers, float(step < 3)))[:, :, 1:]
+        for d in (dtype, None)
+    )
+    assert ours.sum(0).abs().max() < 3 * theirs.sum(0).abs().max() and not ours[-1].any()
+
+
+@pytest.mark.parametrize("name", ["adam", "only mu", "amsgrad", "corrected"])
+def test_a_square_that_overflows_stops_its_own_weight_and_no_other(name):
+    make, dtype = QUOTIENTS[name]
+    spikes = torch.logspace(23, 36, 64)
+    ours, theirs = (
+        moves(make, d, 12, lambda step: beside(spikes if step == 2 else torch.ones(64)))
+        for d in (dtype, None)
+    )
+    assert not ours[2:, :, 0].any() and (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf, 1e30])
@@ -416,6 +495,29 @@ def test_floats_that_are_put_into_the_state_are_honoured():
         optimizer.step()
 
 
+@pytest.mark.parametrize("options", [INT8, {}])
+def test_a_class_takes_floats_under_the_rules_own_name_too(options):
+    param = torch.zeros(ONE["w"])
+    optimizer, param.grad = oc.optim.Adam([param], **options, **EAGER), torch.ones_like(param)
+    optimizer.step()
+    names, before, param.grad = set(optimizer.state[param]), param.clone(), 0 * param
+    optimizer.state[param]["mu"] = torch.zeros(3)
+    with pytest.raises(oc.ConfigurationError, match="'mu' of '0' must be a tensor"):
+        optimizer.step()
+    optimizer.state[param]["mu"] = torch.zeros_like(param)
+    optimizer.step()
+    assert torch.equal(param, before) and set(optimizer.state[param]) == names
+
+
+def test_update_takes_floats_that_are_put_beside_the_codes():
+    ours = train(Functional(adamw(weight_decay=0, **INT8, **EAGER), floats(0)), 2, steady)
+    zeros, before = {k: 0 * g for k, g in floats(0).items()}, clone(ours.params)
+    ours.state.slots["mu"] = clone(zeros)
+    ours.step(zeros)
+    same(ours.params, before)
+    assert "mu" not in held(ours, "rows")
+
+
 def test_update_takes_the_state_of_the_same_rule_in_another_dtype():
     theirs = train(Functional(adamw(**EAGER), floats(0)), 6, steady)
     ours = train(Functional(adamw(**EAGER), floats(0)), 2, steady)
@@ -476,6 +578,27 @@ def test_kernels_match_eager_in_any_memory_order(opt, front):
     for leaf in shapes:
         scales = [name for name in held(plain, leaf) if name.endswith(":scales")]
         close(*([held(run, leaf)[name] for name in scales] for run in (turned, plain)), 2**-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_kernels_match_eager_on_16_bit_weights_and_beside_outliers(dtype):
+    """Blocks of 250 end in a part of a vector."""
+    shapes, sizes = {"w": (8, 1000)}, torch.ones(8, 1000)
+    sizes[:, 0] = torch.logspace(1, 4 if dtype == torch.float16 else 30, 8)
+    ours, eager = (
+        train(
+            InPlace(adamw(0.01, **INT8, **more), tensors(0, shapes, dtype)),
+            3,
+            lambda step: {"w": (sizes * floats(step + 1, shapes)["w"]).to(dtype)},
+        )
+        for more in ({}, EAGER)
+    )
+    assert ours.params["w"].isfinite().all()
+    for mine, theirs in zip(
+        *([r.params["w"], *held(r).values()] for r in (ours, eager)), strict=True
+    ):
+        assert torch.as_tensor(mine != theirs).float().mean() < 0.002  # ties fall either way
 
 
 def test_the_state_takes_two_bytes_a_parameter_and_a_step_no_copy_of_it():

@@ -2,9 +2,11 @@
 
 A code `c` in a block with the scale `s` stands for `sign(c)·(|c| / 126)ʳᵒᵒᵗ·|s|`. With the fourth
 root, a positive scale says that no value of the block is negative, and the codes then count from
-−126, for twice the levels. −128 stands for what is not finite, and is read as NaN.
+−126, for twice the levels. −128 stands for what is not finite. It is read as NaN, or with the
+fourth root as infinity, which is what a square that overflowed is.
 
-The `eight_bit` suite of the benchmark is bound by the number of operations here.
+The `eight_bit` suite of the benchmark is bound by the number of operations here. So where
+a state cannot be negative, `signed=False` leaves out the work on signs.
 """
 
 from __future__ import annotations
@@ -22,6 +24,9 @@ ROOTS = {"signed": 2, "square": 4, "excess": 4}
 SCALES = "scales"
 SMALL = 4096
 """A leaf with fewer elements keeps its state as floats."""
+
+LARGEST = torch.finfo(torch.float32).max
+"""What is larger has no scale, and counts as not finite."""
 
 _LEVELS, _NOT_FINITE = 126.0, -128.0
 _LEAST_SCALE = 2.0**-94  # the fourth power of the levels over it must fit a float32
@@ -86,40 +91,51 @@ class _Bits(torch.autograd.Function):
         return _Bits.apply(x, dtype), dims[0]
 
 
-def scales_of(x: Tensor, like: Tensor, root: int) -> Tensor:
+def scales_of(x: Tensor, like: Tensor, root: int, signed: bool = True) -> Tensor:
     """Each block's largest finite size, rounded up to a bfloat16."""
     bits = _Bits.apply(_in_blocks(x, like).float(), torch.int32)
     # The exponent of what is not finite wraps round to 0, below that of any finite size.
-    largest = (((bits & 0x7FFFFFFF) - 0x7F800000) & 0x7FFFFFFF).amax(-1) - 0x00800000
+    largest = ((bits - 0x7F800000) & 0x7FFFFFFF).amax(-1) - 0x00800000
     rounded = _Bits.apply((largest.clamp(0, 0x7F7F0000) + 0xFFFF) & -0x10000, torch.float32)
     scales = rounded.clamp_min(_LEAST_SCALE).to(x.dtype)
-    return scales if root == 2 else torch.where(bits.amin(-1) < 0, -scales, scales)
+    return torch.where(bits.amin(-1) < 0, -scales, scales) if signed and root == 4 else scales
 
 
-def encode(x: Tensor, scales: Tensor, root: int) -> Tensor:
+def encode(x: Tensor, scales: Tensor, root: int, signed: bool = True) -> Tensor:
     """Codes with a fraction: the odds of rounding up under which the mean decodes to `x`.
 
     With the fourth root only 0 becomes 0, since such a state is divided by.
     """
     value, (levels, offset) = _in_blocks(x, scales), _levels(scales, root)
-    wanted = value.abs() * (_power(levels, root) / scales[..., None].abs())
+    if x.dtype == torch.float64:
+        value = torch.where(value.abs() <= LARGEST, value, math.nan)
+    wanted = (value.abs() if signed else value) * (_power(levels, root) / scales[..., None].abs())
     low = (wanted.sqrt() if root == 2 else wanted.sqrt().sqrt()).floor()
-    below = _power(low, root)
-    code = low + (wanted - below) / (_power(low + 1, root) - below)
+    high = low + 1
     if root == 2:
-        code = code.copysign(value)
+        code = (wanted + low * high) / (low + high)  # low + (wanted − low²) / (high² − low²)
     else:
-        code = torch.where(wanted < 1, wanted.ceil(), code).copysign(value) - offset
+        code = low + (wanted - _power(low, 4)) / (_power(high, 4) - _power(low, 4))
+        code = torch.where(wanted < 1, wanted.ceil(), code)
+    code = code.copysign(value) if signed else code
+    code = code if root == 2 else code - offset
     return torch.where(code > _NOT_FINITE, code, _NOT_FINITE).reshape(x.shape)
 
 
-def decode(codes: Tensor, scales: Tensor, root: int) -> Tensor:
+def decode(codes: Tensor, scales: Tensor, root: int, signed: bool = True) -> Tensor:
     """The values that codes stand for. Both arguments are floats."""
     code, (levels, offset) = _in_blocks(codes, scales), _levels(scales, root)
     unit = scales[..., None].abs() / _power(levels, root)
-    level = code if root == 2 else code + offset
-    power = level * level.abs() if root == 2 else level * level.abs() * (level * level)
-    return torch.where(code > _NOT_FINITE, power * unit, math.nan).reshape(codes.shape)
+    power = code if root == 2 else code + offset
+    for _ in range(root // 2):
+        power = power * (power.abs() if signed else power)
+    fault = math.nan if root == 2 else math.inf
+    return torch.where(code > _NOT_FINITE, power * unit, fault).reshape(codes.shape)
+
+
+def code_of(share: float) -> float:
+    """The signed code that stands for this share of its block's scale."""
+    return _LEVELS * math.sqrt(share)
 
 
 def pack(x: Tensor, shape: tuple[int, ...], root: int) -> tuple[Tensor, Tensor]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from torch.fx import Node
 
 from opake_compile.graph import marks, ops
-from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.graph import Kind, RuleGraph
 from opake_compile.graph.spec import spec_of
 from opake_compile.graph.walk import ancestors
+
+_SQUARES = (Kind.SQUARE, Kind.CORRECTED)
 
 
 def _denominators(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -36,6 +39,8 @@ class Divisors:
 
     def __init__(self, graph: RuleGraph) -> None:
         self._graph, live = graph, graph.live()
+        self._products = list(filter(_is_product, live))
+        self._divisions = {node for node in live if any(_denominators([node]))}
         sources = {node: node.meta["source"] for node in live if node.op == "placeholder"}
         self._old = {node: key for node, (role, key) in sources.items() if role == "state"}
         self._names = {node: name for name, node in graph.writes.items()} | self._old
@@ -59,8 +64,44 @@ class Divisors:
     def _states_in(self, nodes: Iterable[Node]) -> set[str]:
         return {self._names[n] for n in nodes if n in self._names and not spec_of(n).host}
 
+    def _sources_of(self, values: Iterable[Node]) -> set[Node]:
+        """As `_parts_of`, but also through matmuls and the like. It stops at single numbers."""
+        return {*ancestors(values, stop=lambda n: n in self._names or not spec_of(n).shape)}
+
+    def quotients(self, elementwise: bool = False) -> set[tuple[str, str]]:
+        """Each signed state that is divided by a square, with that one. It needs the kinds."""
+        back, slots = self._parts_of if elementwise else self._sources_of, self._graph.slots
+        found = set()
+        for product in self._products:
+            for one, other in itertools.permutations(product.all_input_nodes, 2):
+                below = back([other])
+                if other not in _denominators([product]):
+                    below = back(_denominators(below - self._names.keys()))
+                found |= {*itertools.product(self._states_in(back([one])), self._states_in(below))}
+        return {
+            (above, below)
+            for above, below in found
+            if slots[above].kind == Kind.SIGNED and slots[below].kind in _SQUARES
+        }
+
+    def uses(self, name: str) -> list[tuple[Node, list[Node]]]:
+        """A state's old or new value where it is divided by, each with the nodes that take it."""
+        steps = self._divisions | (self._parts - self._names.keys())
+        values = [node for node, own in self._names.items() if own == name and node in self._parts]
+        return [(value, [user for user in value.users if user in steps]) for value in values]
+
     def fragile(self) -> Iterator[tuple[str, str]]:
-        """Each state whose rounding would not average out, and why."""
+        """Each state whose rounding would not average out, and why. It needs the kinds."""
+        aligned, slots = self.quotients(elementwise=True), self._graph.slots
+        whole = {None, 0} if self._graph.target.in_rows else {None}  # axes that no block runs along
+        for above, below in sorted(self.quotients()):
+            spec = slots[below].spec
+            is_one_a_block = spec.axes is not None and {*spec.axes} <= whole
+            if not is_one_a_block and ((above, below) not in aligned or spec != slots[above].spec):
+                yield (
+                    above,
+                    f"it is divided by {below!r}, which is not kept element by element beside it",
+                )
         for node in self._parts - self._names.keys():
             if ops.op_name(node) == "sub" and len(node.all_input_nodes) == 2:
                 left, right = (self._states_in(self._parts_of([n])) for n in node.all_input_nodes)

@@ -21,24 +21,32 @@ _ROUNDS = 3
 
 def classify(graphs: Sequence[RuleGraph]) -> None:
     """Set the kind of each slot, alike in all of a rule's branches."""
-    degrees: dict[str, float] = {}
-    for graph in [*graphs] * _ROUNDS:
-        for name, degree in _degrees(graph, degrees).items():
-            degrees[name] = max(degree, degrees.get(name, 0.0))
+    degrees = degrees_of(graphs)
     kinds: dict[str, Kind] = {}
     for graph in graphs:
         for name, kind in _kinds(graph, degrees).items():
             kinds[name] = max(kind, kinds.get(name, kind))
     factors = {name for graph in graphs for name in _factors(graph, degrees)}
-    fragile = {name: why for graph in graphs for name, why in Divisors(graph).fragile()}
     for graph in graphs:
         for name, slot in graph.slots.items():
             slot.kind, slot.is_factor = kinds[name], name in factors
-            slot.fragile = fragile.get(name)
             is_written = any(name in branch.writes for branch in graphs)
             # No later store would make up for the rounding of a copy that is never written.
             if slot.kind == Kind.PARAMETERS and not is_written:
                 slot.dtype = torch.promote_types(slot.dtype, graph.target.param_dtype)
+    fragile = {name: why for graph in graphs for name, why in Divisors(graph).fragile()}
+    for graph in graphs:
+        for name, slot in graph.slots.items():
+            slot.fragile = fragile.get(name)
+
+
+def degrees_of(graphs: Sequence[RuleGraph]) -> dict[str, float]:
+    """For each state that is written, the power of the gradient that it grows with."""
+    degrees: dict[str, float] = {}
+    for graph in [*graphs] * _ROUNDS:
+        for name, degree in _degrees(graph, degrees).items():
+            degrees[name] = max(degree, degrees.get(name, 0.0))
+    return degrees
 
 
 def _operands(node: Node) -> list[Node]:
@@ -46,7 +54,6 @@ def _operands(node: Node) -> list[Node]:
 
 
 def _degrees(graph: RuleGraph, known: dict[str, float]) -> dict[str, float]:
-    """For each state that is written, the power of the gradient that it grows with."""
     found: dict[Node, float] = {}
     for node in ancestors(graph.writes.values()):
         role, key = node.meta.get("source", ("", None))

@@ -72,19 +72,19 @@ def integer(value: Tensor) -> Tensor:
     return value.to(torch.int64)
 
 
-def decode(codes: Tensor, scales: Tensor, root: int) -> Tensor:
+def decode(codes: Tensor, scales: Tensor, root: int, signed: bool = True) -> Tensor:
     """The values that 8-bit codes stand for, with their blocks' scales and the code's root."""
-    return blocks.decode(codes, scales, root)
+    return blocks.decode(codes, scales, root, signed)
 
 
-def block_scales(value: Tensor, like: Tensor, root: int) -> Tensor:
+def block_scales(value: Tensor, like: Tensor, root: int, signed: bool = True) -> Tensor:
     """The largest finite size in each block, for blocks like those of the old scales."""
-    return blocks.scales_of(value, like, root)
+    return blocks.scales_of(value, like, root, signed)
 
 
-def encode(value: Tensor, scales: Tensor, root: int) -> Tensor:
+def encode(value: Tensor, scales: Tensor, root: int, signed: bool = True) -> Tensor:
     """The 8-bit codes of values, before they are rounded."""
-    return blocks.encode(value, scales, root)
+    return blocks.encode(value, scales, root, signed)
 
 
 def load(value: Tensor, *, dtype: torch.dtype) -> Tensor:
