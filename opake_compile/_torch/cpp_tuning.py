@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._inductor import config
+from torch._inductor import config, cpu_vec_isa
 from torch._inductor.codegen.cpp import CppKernel, CppVecKernel, CppVecOverrides, TilingSelect
+from torch._inductor.codegen.cpp_utils import _get_dtype_from_loopbodies, _get_loop_body
 from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
@@ -20,7 +21,13 @@ from opake_compile._torch.session import replaced
 @contextlib.contextmanager
 def tuned_for_cpu() -> Iterator[None]:
     """All of the changes, for this thread."""
-    with _whole_vectors(), _sums_of_any_length(), _short_loops_stay_scalar(), _stores_wait():
+    with (
+        _whole_vectors(),
+        _sums_of_any_length(),
+        _short_loops_stay_scalar(),
+        _stores_wait(),
+        _bytes_fill_a_vector(),
+    ):
         yield
 
 
@@ -107,3 +114,21 @@ def _short_loops_stay_scalar() -> Iterator[None]:
         replaced(TilingSelect, "select_tiling", select_tiling),
     ):
         yield
+
+
+def _bytes_fill_a_vector() -> contextlib.AbstractContextManager[None]:
+    """With AVX2, give a loop over 8-bit state 32 elements at a time, for which `bytes.hpp` is.
+
+    One vector's roots and divisions wait for each other, and four keep the core busy meanwhile.
+    """
+    select = TilingSelect.select_tiling
+
+    def select_tiling(selector: Any, bodies: Any, sizes: Any) -> Any:
+        factors, *_ = result = select(selector, bodies, sizes)
+        if len(factors) == 1 and isinstance(cpu_vec_isa.pick_vec_isa(), cpu_vec_isa.VecAVX2):
+            dtypes = _get_dtype_from_loopbodies(_get_loop_body(bodies))
+            if torch.int8 in dtypes and torch.float64 not in dtypes:
+                factors[0] = 32
+        return result
+
+    return replaced(TilingSelect, "select_tiling", select_tiling)

@@ -14,9 +14,9 @@ from opake_compile.backends import cache
 PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 
 
-def load(source: str) -> ctypes.CDLL:
+def load(source: str, flags: str = "") -> ctypes.CDLL:
     """The library of a source, which is built unless the cache has it whole."""
-    path, _ = cache.fetch(source, ".so", lambda: _build(source))
+    path, _ = cache.fetch(source + flags, ".so", lambda: _build(source, flags))
     return ctypes.CDLL(str(path))
 
 
@@ -43,15 +43,15 @@ def _precompiled_header() -> Path:
     return header
 
 
-def _build(source: str) -> bytes:
+def _build(source: str, flags: str) -> bytes:
     from opake_compile._torch.toolchain import build_command
 
     with tempfile.TemporaryDirectory(dir=cache.folder()) as folder:
         file, header = Path(folder, "stage.cpp"), _precompiled_header()
         file.write_text(source, "utf-8")
         try:
-            _run(build_command(file, precompiled=header))
+            _run(build_command(file, precompiled=header) + flags)
         except RuntimeError:  # the header may be damaged, or from another compiler
-            _run(build_command(file))
+            _run(build_command(file) + flags)
             header.unlink(missing_ok=True)
         return file.with_suffix(".so").read_bytes()

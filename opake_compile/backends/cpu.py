@@ -23,6 +23,7 @@ from opake_compile.backends.wrapper import Buffer
 LANGUAGE = "C++"
 _WORTH_A_THREAD = 1 << 14  # elements; waking one takes about as long as stepping them
 _HERE = Path(__file__).parent
+_LOAD_BYTES = "at::vec::load_bytes"
 
 
 class _Scratch(threading.local):
@@ -61,6 +62,7 @@ def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
         # Inductor's flag for a division by zero is one for all threads. Without it, they throw.
         body = re.sub(r".*inductor_cpu_\w*integer_div_error.*\n", "", body)
         body = body.replace("CascadeSumHelper<", "BlockSum<")
+        body = body.replace("at::vec::Vectorized<int8_t>::loadu", _LOAD_BYTES)
         body = re.sub(r"at::vec::vec_reduce_all<int32_t, \d+>", "fold_integers", body)
         for at in _read_only(code, name):  # the compiler may then keep scalars in registers
             declared = parameters.split(",")
@@ -71,7 +73,7 @@ def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
 
 
 def _file(kernels: str, entry: str, with_noise: bool) -> str:
-    headers = ["driver.hpp", *["noise.hpp"] * with_noise]
+    headers = ["driver.hpp", *["bytes.hpp"] * (_LOAD_BYTES in kernels), *["noise.hpp"] * with_noise]
     texts = [(_HERE / name).read_text("utf-8") for name in headers]
     return "\n".join([cpp_build.PREFIX, *texts, kernels, entry])
 
@@ -114,6 +116,11 @@ def launches(code: Code) -> int:
     return 1
 
 
+def _load(text: str) -> ctypes.CDLL:
+    """Unless it is told to interleave them, GCC puts a wide loop's vectors one after the other."""
+    return cpp_build.load(text, " -fschedule-insns" * (_LOAD_BYTES in text))
+
+
 def _function(library: ctypes.CDLL, name: str, *argtypes: Any) -> Any:
     function = getattr(library, name)
     function.argtypes, function.restype = argtypes, ctypes.c_char_p
@@ -127,7 +134,7 @@ def _raise(error: bytes) -> None:
 def table_launch(table: Table, code: Code, chunks: list[Chunk], addresses: Tensor) -> Launch:
     """The one call for these chunks."""
     if code.built is None:
-        library = cpp_build.load(source(code))
+        library = _load(source(code))
         code.built = _function(library, "run", ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
     lengths = [math.prod(chunk.sizes.values()) for chunk in chunks]
     rows, scratch = make_rows(table, code, chunks)
@@ -155,7 +162,7 @@ def library_call(code: Code) -> Callable[[list[Any]], Any]:
         + "); });\n}\n"
         for name, kinds in types.items()
     ]
-    library = cpp_build.load(_file(kernels, "".join(entries), False))
+    library = _load(_file(kernels, "".join(entries), False))
 
     def caller(name: str) -> Callable[..., None]:
         function = _function(library, f"call_{name}", ctypes.c_void_p)
