@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 import io
+import multiprocessing
+import os
 import statistics
 import warnings
 from pydoc_data.topics import topics
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -20,6 +24,7 @@ from bench.harness import Job, Params, state_bytes
 INT8 = {"state_dtype": torch.int8}
 KINDS: dict[str, dict[str, Any]] = {"float32": {}, "int8": INT8}
 PEERS = ("bitsandbytes", "torchao")
+_OUTLIERS = (10, 100, 1000, 10_000)
 _CONTEXT, _WIDTH, _STEPS = 64, 96, 500
 
 
@@ -31,13 +36,34 @@ def _peer(name: str, params: Params) -> torch.optim.Optimizer:
     return AdamW8bit(list(params.values()))
 
 
+def _race(job: Job) -> None:
+    params = job.parameters()
+    steps: dict[str, Step] = {FUSED: fused(params).step}
+    steps["int8"] = oc.compile(oc.optimizers.adamw(**INT8), params).step
+    steps["int8, corrected"] = in_place(oc.optimizers.adamw(**INT8, **CORRECTED), params)[0]
+    steps |= {name: _peer(name, params).step for name in PEERS if name in job.peers}
+    where = torch.backends.cpu.get_cpu_capability() if job.device.type == "cpu" else "GPU"
+    job.race({f"{name}, {where}": step for name, step in steps.items()})
+
+
+def _race_with_avx2(job: Job) -> None:
+    """Torch reads its instruction set once, so this takes a process of its own."""
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="avx2"),
+        concurrent.futures.ProcessPoolExecutor(1, spawn) as process,
+    ):
+        process.submit(_race, job).result()
+
+
 def run(job: Job) -> None:
-    """A step, and the bytes of the state in memory, on disk, and during a step, save and load."""
+    """A step with each instruction set, and the state's bytes: kept, saved, and at their peaks."""
+    if job.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        _race_with_avx2(job)
+    _race(job)
     params, opt = job.parameters(), oc.optimizers.adamw(**INT8)
     count, optimizer = sum(p.numel() for p in params.values()), oc.compile(opt, params)
-    steps: dict[str, Step] = {FUSED: fused(params).step, "int8": optimizer.step}
-    steps["int8, corrected"] = in_place(oc.optimizers.adamw(**INT8, **CORRECTED), params)[0]
-    job.race(steps | {name: _peer(name, params).step for name in PEERS if name in job.peers})
+    optimizer.step()
     memory(job, "int8", opt, params)
     saved, file = optimizer.state_dict(), io.BytesIO()
     torch.save(saved, file)
@@ -71,13 +97,28 @@ def _displacement(job: Job) -> None:
     for name, (scales, drift) in {
         "unlike rows": (by_row, 0.0),
         "unlike rows, drifting": (by_row, 0.3),
-        **{f"outliers of {size}×": (1 + (size - 1) * is_outlier, 0.0) for size in (10, 100, 1000)},
+        **{f"outliers of {size}×": (1 + (size - 1) * is_outlier, 0.0) for size in _OUTLIERS},
     }.items():
         grads = functools.partial(_gradient, scales, drift * mean)
         exact, ours = (_stepped(grads, 200, **options)[0] for options in KINDS.values())
         rows = 100 * (ours - exact).norm(dim=1) / exact.norm(dim=1)
         text = f"{rows.mean():9.1f}% off, the worst row {rows.max():.1f}%"
         job.report(name, text, mean=float(rows.mean()))
+
+
+def _largest_step(job: Job) -> None:
+    """In units of `lr`, with an outlier in each row: from 10 times the rest up to 10⁸ times."""
+    scales = torch.ones(256, 256)
+    scales[:, 0] = torch.logspace(1, 8, 256)
+    for name, drift in {"noise": 0.0, "drifting": 3.0}.items():
+        for kind, options in KINDS.items():
+            param, largest = torch.zeros_like(scales), 0.0
+            optimizer = oc.compile(oc.optimizers.adam(1.0, **options), [param])
+            torch.manual_seed(0)
+            for _ in range(2000):
+                optimizer.step(grads=[scales * (torch.randn_like(param.zero_()) + drift)])
+                largest = max(largest, float(param.abs().max()))
+            job.report(f"largest step, {name}, {kind}", f"{largest:9.2f} lr", largest=largest)
 
 
 def _second_moment(job: Job) -> None:
@@ -139,6 +180,7 @@ def run_quality(job: Job) -> None:
     """How far AdamW's results move, on made-up gradients and in training."""
     warnings.filterwarnings("ignore", "key= makes")
     _displacement(job)
+    _largest_step(job)
     _second_moment(job)
     _over_seeds(job, "language model's loss", _final_loss)
     if not accuracy.FOLDER.exists():
