@@ -179,7 +179,12 @@ def test_every_graph_is_readable_and_is_its_equations(browser, show, resnet):
 
 
 def test_arrows_run_from_a_value_to_its_users(browser, show):
-    visible = show(oc.explain(oc.optimizers.sgd(0.1, momentum=0.9, **EAGER), mlp()))
+    @oc.rule
+    def momentum(g, p, state):
+        g = g + 0.1 * p
+        return -state.ema("trace", g, 0.9)
+
+    visible = show(oc.explain(momentum(**EAGER), mlp()))
     ends = """const name = point => [...document.querySelectorAll(".node")].find(node => {
             const {e, f} = node.transform.baseVal[0].matrix, box = node.firstChild.getBBox();
             return Math.abs(point.x - e - box.width / 2) < box.width / 2 + 2
@@ -455,16 +460,25 @@ def pasted(browser):
 
 
 @pytest.mark.parametrize(
-    "kind", ["C++", pytest.param("module", marks=pytest.mark.slow), "Triton", "Python"]
+    ("language", "calls_a_library"),
+    [
+        ("C++", False),
+        ("Triton", False),
+        pytest.param("C++", True, marks=pytest.mark.slow),
+        pytest.param("Triton", True, marks=pytest.mark.slow),
+        pytest.param("Python", False, marks=pytest.mark.slow),
+    ],
 )
-def test_reading_and_copying_a_kernel(browser, show, kind):
+def test_reading_and_copying_a_kernel(browser, show, language, calls_a_library):
     def rule(g, p, state, lr=0.1):
-        return lr * state.ema("mu", g @ g.T @ g if kind == "module" else g, 0.5)
+        return lr * state.ema("mu", g @ g.T @ g if calls_a_library else g, 0.5)
 
-    if kind == "Triton":
+    if language == "Triton":
         pytest.importorskip("triton")
-    opt = oc.rule(rule)(**EAGER if kind == "Python" else {})
-    report = oc.explain(opt, on_meta({"w": (3, 4)}), target="cuda" if kind == "Triton" else "cpu")
+    opt = oc.rule(rule)(**EAGER if language == "Python" else {})
+    report = oc.explain(
+        opt, on_meta({"w": (3, 4)}), target="cuda" if language == "Triton" else "cpu"
+    )
     visible, kernel = show(report), report.kernels[0]
     click(visible(".kernel summary")[0])
     lines, shown = kernel.source.splitlines(), []
@@ -474,7 +488,7 @@ def test_reading_and_copying_a_kernel(browser, show, kind):
         assert numbers.rect["y"] == code.rect["y"] and numbers.rect["height"] == code.rect["height"]
         shown += own
     assert not any(line.startswith(("import", "template", "def table")) for line in shown)
-    assert bool(visible(".helpers")) == (kind != "Python")
+    assert bool(visible(".helpers")) == (language != "Python")
     key = list(zip(texts(browser, "#kernel-1 dt"), texts(browser, "#kernel-1 dd"), strict=True))
     assert "g" in dict(key).values()
     for function in kernel.key.keys() - {"numbers from the host"}:

@@ -40,10 +40,10 @@ _COLOURED = (Keyword, String, Number, Comment)
 _BODIES = re.compile(
     "|".join(
         [
-            r"^\w+ = async_compile\.\w+\(.*?^'''.*?\n",  # a kernel in a module of Inductor's
+            r"^\w+ = async_compile\.cpp\w*\(.*?^'''.*?\n",  # a kernel in a module of Inductor's
             r"^ *def call\(self.*?\n\n|^def call\(args.*?\n\n",
             r"^static void cpp_\w+\(.*?^\}\n",
-            r"^@triton\.jit\ndef kernel\d+\(.*?(?=^\S|\Z)",
+            r"^@triton\.jit\ndef (?:kernel\d+|triton_\w+)\(.*?(?=^\S|\Z)",
         ]
     ),
     re.DOTALL | re.MULTILINE,

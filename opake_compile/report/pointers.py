@@ -56,9 +56,7 @@ def _of_a_module(code: Code, names: list[str]) -> Key:
         if isinstance(node, ast.Call):
             function = ast.unparse(node.func).removesuffix(".run")
             if function in code.wrapper.kernels:
-                args = (
-                    given.get(arg, f"the temporary {arg}") for arg in map(ast.unparse, node.args)
-                )
+                args = (given.get(arg, "a temporary") for arg in map(ast.unparse, node.args))
                 merge(key, {function: _pointers(code, function, args)})
     return key
 
