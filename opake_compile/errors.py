@@ -19,3 +19,21 @@ class CheckpointError(RuntimeError):
 
 class UnfitLeaf(ConfigurationError):
     """An `oc.require` failed after the rule had looked at its leaf's shape."""
+
+
+class NotCaptured(Exception):
+    """A loss cannot run as a graph over many records, so it runs on each in turn.
+
+    Attributes:
+        stack: The loss's frames at the cause, as a traceback prints them.
+        lasts: Whether another attempt would fail alike.
+    """
+
+    def __init__(self, cause: str, stack: str = "", lasts: bool = True) -> None:
+        super().__init__(cause)
+        self.stack, self.lasts = stack, lasts
+
+    @classmethod
+    def of(cls, error: BaseException, stack: str) -> "NotCaptured":
+        """With the first line of another error as its cause."""
+        return cls((str(error).strip() or type(error).__name__).splitlines()[0][:200], stack)

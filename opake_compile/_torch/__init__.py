@@ -11,12 +11,14 @@ from opake_compile._torch.shortcuts import (
     in_vmap,
     intercept_randomness,
     is_flat_shard,
+    is_plain,
     is_wrapper,
     layout_guard,
     local_tensor,
     outside_torch_compile,
     register_pytree_node,
     version,
+    without_autocast,
     without_dynamo,
 )
 
@@ -26,11 +28,13 @@ __all__ = [
     "in_vmap",
     "intercept_randomness",
     "is_flat_shard",
+    "is_plain",
     "is_wrapper",
     "layout_guard",
     "local_tensor",
     "outside_torch_compile",
     "register_pytree_node",
     "version",
+    "without_autocast",
     "without_dynamo",
 ]

@@ -38,6 +38,9 @@ _DispatchMode = _private("torch.utils._python_dispatch:TorchDispatchMode")
 _without_modes = _private(
     "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
 )
+without_autocast: Callable[[], contextlib.AbstractContextManager[Any]] = _private(
+    "torch._C:_DisableAutocast"
+)
 _facts = operator.attrgetter("__class__", "shape", "dtype", "device", "layout")
 
 
@@ -51,6 +54,12 @@ def in_vmap() -> bool:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether a tensor is of a subclass that runs its own operations, and may have no memory."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor's elements lie in memory of its own."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return is_dense and not is_wrapper(tensor)
 
 
 def is_flat_shard(param: Tensor) -> bool:

@@ -1,0 +1,120 @@
+"""Tracing a captured loss and its backward pass into one graph that mutates nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from opake_compile.errors import NotCaptured
+
+aten = torch.ops.aten
+_MOST_ROUNDS = 3
+
+
+class Joint(NamedTuple):
+    """A graph whose outputs are the loss, and a gradient or `None` for each input.
+
+    Attributes:
+        written: The inputs that the loss changes in place. The graph leaves them as they are.
+    """
+
+    module: GraphModule
+    written: list[int]
+
+
+class Located(Interpreter):
+    """Runs a graph, and on a failure names the line of the loss that the node came from."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def run_node(self, n: Node) -> Any:
+        try:
+            return super().run_node(n)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise NotCaptured.of(error, n.stack_trace or "") from error
+
+
+def trace(module: GraphModule, inputs: Sequence[Any], rewrites: Mapping[Any, Any]) -> Joint:
+    """The joint graph of what Dynamo gave its back end, with the sizes that Dynamo left open."""
+    context = TracingContext.get()
+    mode: Any = context.fake_mode
+
+    def faked(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        sizes: Any = context.tensor_to_context.get(value)
+        source = sizes and sizes.tensor_source
+        return mode.from_tensor(value, symbolic_context=sizes, source=source)
+
+    def both_passes(*args: Any) -> list[Tensor | None]:
+        wanted = [at for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
+        given = [x.detach().requires_grad_() if at in wanted else x for at, x in enumerate(args)]
+        with torch.enable_grad():
+            (loss,) = Located(module).run(*given)
+        grads: dict[int, Tensor] = {}
+        if wanted and loss.requires_grad:
+            with torch._C._DisableAutocast():
+                found = torch.autograd.grad(loss, [given[at] for at in wanted], allow_unused=True)
+            grads = dict(zip(wanted, found, strict=True))
+        return [loss.detach().reshape(()), *map(grads.get, range(len(args)))]
+
+    def traced(function: Callable[..., Any]) -> GraphModule:
+        with fx_traceback.preserve_node_meta():
+            result: GraphModule = make_fx(function, dict(rewrites))(*fakes)
+        return result
+
+    # oneDNN's recurrent layers are single operations that have no batching rule.
+    caches, onednn = torch.is_autocast_cache_enabled(), torch._C._get_mkldnn_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        torch._C._set_mkldnn_enabled(False)
+        with mode, enable_python_dispatcher():
+            fakes = [x.detach() if isinstance(x, Tensor) else x for x in map(faked, inputs)]
+            joint, written = traced(both_passes), []
+            with torch._C._DisableAutocast(), torch.no_grad():
+                for _ in range(_MOST_ROUNDS):
+                    if any(map(_mutates, joint.graph.nodes)):
+                        joint = traced(torch.func.functionalize(Located(joint).run))
+                        written += _drop_stores(joint)
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+        torch._C._set_mkldnn_enabled(onednn)
+    for node in joint.graph.nodes:
+        if _mutates(node):
+            raise NotCaptured(f"{node.target} writes in place", node.stack_trace or "")
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # a batch may lie otherwise in memory
+    joint.graph.set_codegen(torch.fx.graph.CodeGen())
+    return Joint(joint, written)
+
+
+def _mutates(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable
+
+
+def _drop_stores(module: GraphModule) -> list[int]:
+    inputs, written = module.graph.find_nodes(op="placeholder"), []
+    for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if node.args[0] in inputs and not node.users:
+            written.append(inputs.index(node.args[0]))
+            module.graph.erase_node(node)
+    module.recompile()
+    return written
+
+
+def size_hint(size: Any) -> int:
+    """The value that a size had in the trace, without fixing it at that."""
+    return size if isinstance(size, int) else int(size.node.hint)

@@ -1,0 +1,81 @@
+"""`vmap`, opened up so that a function inside it can work on all records at once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
+
+
+def is_batched(value: object) -> bool:
+    """Whether a value is a tensor that differs between the records."""
+    return isinstance(value, Tensor) and _functorch.is_batchedtensor(value)
+
+
+def over_records(
+    function: Callable[..., Any], args: Sequence[Any], batched: Collection[int], count: int
+) -> Any:
+    """Call a function of one record on `count` of them, each with randomness of its own.
+
+    The arguments at the places `batched` have the records as their first axis. The result is
+    returned as it is, so the function must leave `vmap` through `Outside`.
+    """
+    lazy_load_decompositions()
+    with torch._C._DisableAutocast(), vmap_increment_nesting(count, "different") as level:
+        given = list(args)
+        for at in batched:
+            given[at] = _functorch._add_batch_dim(args[at], 0, level)
+        return function(*given)
+
+
+class Outside:
+    """Suspends the running `vmap`, and converts between its tensors and plain ones."""
+
+    def __enter__(self) -> Outside:
+        interpreter = _functorch.peek_interpreter_stack()
+        self._level = interpreter.level()
+        self.count: int = _functorch.CVmapInterpreterPtr(interpreter).batchSize()
+        self._layer = _functorch.pop_dynamic_layer_stack()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _functorch.push_dynamic_layer_stack(self._layer)
+
+    def stacked(self, value: Tensor) -> Tensor:
+        """Every record's value, along a new first axis."""
+        plain, axis = _functorch._unwrap_batched(value, self._level)
+        if axis is None:
+            return plain.expand(self.count, *plain.shape)
+        return plain.movedim(axis, 0) if axis else plain
+
+    def each(self, stacked: Tensor) -> Tensor:
+        """The reverse of `stacked`."""
+        return _functorch._add_batch_dim(stacked, 0, self._level)
+
+
+def is_looped(op: Any) -> bool:
+    """Whether `vmap` has no rule for an operation, and runs it once for each record."""
+    lazy_load_decompositions()
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        isinstance(op, torch._ops.OpOverload)
+        and torch._C._dispatch_has_kernel(op.name())
+        and not any(has_kernel(op.name(), key) for key in (*keys, "CompositeImplicitAutograd"))
+    )
+
+
+@contextlib.contextmanager
+def quiet_loops() -> Iterator[None]:
+    """Without torch's warning for each such operation, which asks for a report to its authors."""
+    warns: Any = vars(_functorch)["_set_vmap_fallback_warning_enabled"]
+    warns(False)
+    try:
+        yield
+    finally:
+        warns(True)
