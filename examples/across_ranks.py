@@ -20,16 +20,15 @@ def train(epochs: int = 18) -> tuple:
         DistributedDataParallel(digits.network()),
         oc.optimizers.adamw(0.01),
         DataLoader(digits.load()[0], 128),  # the whole data set, and the batch of all ranks
+        loss=lambda model, batch: torch.nn.functional.cross_entropy(model(batch[0]), batch[1]),
         max_grad_norm=1.0,
         epochs=epochs,
         epsilon=3.0,
         delta=1e-5,
     )
     for _ in range(epochs):
-        for x, y in loader:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x), y).backward()
-            optimizer.step()
+        for batch in loader:
+            optimizer.step(batch)
     return model, optimizer
 
 

@@ -33,26 +33,37 @@ def my_adamw(
     return -lr * (oc.direction(m / (v.sqrt() + eps)) + weight_decay * p)
 
 
-def step(model: torch.nn.Module, optimizer: Any, x: Tensor, y: Tensor) -> float:
-    """Take an ordinary training step, and give its seconds."""
-    start = time.perf_counter()
-    optimizer.zero_grad()
-    torch.nn.functional.cross_entropy(model(x), y).backward()
-    optimizer.step()
-    return time.perf_counter() - start
+def loss(model: torch.nn.Module, batch: list[Tensor]) -> Tensor:
+    x, y = batch
+    return torch.nn.functional.cross_entropy(model(x), y)
 
 
-def under_opacus(loader: DataLoader, noise_multiplier: float) -> tuple[torch.nn.Module, Any]:
-    """A second model and torch's AdamW, which take the same batches only to be timed."""
+def under_opacus(loader: DataLoader, noise_multiplier: float) -> tuple[Any, DataLoader]:
+    """A step and a loader for a second model with torch's AdamW, which trains only to be timed."""
     model = digits.network()
-    with warnings.catch_warnings(action="ignore"):  # it says that its noise is not secure
-        return opacus.PrivacyEngine().make_private(
-            module=model,
-            optimizer=torch.optim.AdamW(model.parameters(), LR),
-            data_loader=loader,
-            noise_multiplier=noise_multiplier,
-            max_grad_norm=1.0,
-        )[:2]
+    warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook")
+    model, optimizer, loader = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.AdamW(model.parameters(), LR),
+        data_loader=loader,
+        noise_multiplier=noise_multiplier,
+        max_grad_norm=1.0,
+    )
+
+    def step(batch: list[Tensor]) -> None:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+
+    return step, loader
+
+
+def epoch(step: Any, loader: DataLoader) -> float:
+    """Train for an epoch, and give the seconds that a step took."""
+    start = time.perf_counter()
+    for batch in loader:
+        step(batch)
+    return (time.perf_counter() - start) / len(loader)
 
 
 def main(seed: int | None) -> None:
@@ -62,6 +73,7 @@ def main(seed: int | None) -> None:
         digits.network(),
         my_adamw(LR),
         plain_loader,
+        loss=loss,
         max_grad_norm=1.0,
         epochs=EPOCHS,
         epsilon=EPSILON,
@@ -71,7 +83,7 @@ def main(seed: int | None) -> None:
     peer, seconds = under_opacus(plain_loader, optimizer.noise_multiplier), []
 
     for _ in (progress := tqdm(range(EPOCHS), "Epochs (the first step compiles)")):
-        seconds += [(step(model, optimizer, x, y), step(*peer, x, y)) for x, y in loader]
+        seconds.append((epoch(optimizer.step, loader), epoch(*peer)))
         progress.set_postfix_str(f"ε = {optimizer.epsilon():.2f}")
 
     print(f"\n{oc.explain(optimizer)}\n")

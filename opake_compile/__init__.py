@@ -1,6 +1,8 @@
 """Optimizers for differentially private training, compiled from short update rules."""
 
 from opake_compile import privacy
+from opake_compile.clipping.clipped_grad import clipped_grad
+from opake_compile.clipping.make_private import make_private
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError, RuleError
 from opake_compile.fronts.classes import optimizer_class
 from opake_compile.fronts.functional import Transformation
@@ -11,7 +13,6 @@ from opake_compile.fronts.opacus import attach_opacus
 from opake_compile.fronts.private import ClippedPytree
 from opake_compile.fronts.rule import rule
 from opake_compile.fronts.trainer import trainer_callback
-from opake_compile.over_opacus.make_private import make_private
 from opake_compile.report.explain import explain
 from opake_compile.report.report import Report
 from opake_compile.tracing.context import require
@@ -29,7 +30,7 @@ from opake_compile.tracing.vocabulary import (
 # The built-in rules are written against the names above.
 from opake_compile import optim, optimizers, serialization
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",
@@ -45,6 +46,7 @@ __all__ = [
     "Transformation",
     "attach_opacus",
     "by_label",
+    "clipped_grad",
     "compile",
     "direction",
     "explain",

@@ -15,8 +15,10 @@ from unittest import mock
 import numpy as np
 import torch
 from scipy import stats
+from torch.utils.data import DataLoader, TensorDataset
 
 import opake_compile as oc
+from opake_compile.clipping.sums import Sums
 from opake_compile.graph import spec
 from opake_compile.privacy.ledger import Ledger
 
@@ -62,12 +64,22 @@ def batches_too_close(plan):
     return mock.patch.object(Ledger, "batch", batch)
 
 
+def norm_of_one_parameter(plan):
+    """The clipping takes the first parameter's norm for that of the whole gradient."""
+
+    def scales(self, gradients, real=Sums._scales):
+        return real(self, dict([min(gradients.items())])) * len(gradients)
+
+    return mock.patch.object(Sums, "_scales", scales)
+
+
 CASES = [
     (mechanism, fault)
     for mechanism in MECHANISMS
     for fault in (None, halved_noise, key_used_twice, batches_too_close)
     if (mechanism, fault) != ("independent", batches_too_close)
 ]
+CLIPPING_CASES = [("independent", None), ("independent", norm_of_one_parameter)]
 
 
 def _bound(hits, inside, false_hits, outside):
@@ -121,11 +133,43 @@ def audit(mechanism, fault, records, **options):
     return _attack(moves[group], moves[records:], patterns), optimizer.epsilon()
 
 
+def audit_make_private(mechanism, fault, records, key=None, **options):
+    """The same, through the loader and the clipping.
+
+    Each canary is a row of two embeddings, and pulls on both far harder than the bound allows.
+    """
+    noise, steps, share = MECHANISMS[mechanism]
+    model = torch.nn.ModuleList(torch.nn.Embedding(2 * records, 1) for _ in range(2))
+    with warnings.catch_warnings(), fault(None) if fault else contextlib.nullcontext():
+        warnings.filterwarnings("ignore", "key= makes|δ = ")
+        _, optimizer, loader = oc.make_private(
+            model,
+            oc.optimizers.sgd(1.0, **options),
+            DataLoader(TensorDataset(torch.arange(records)), round(records * share)),
+            loss=lambda model, batch: (50 * model[0](batch[0]) + 150 * model[1](batch[0])).sum(),
+            max_grad_norm=1.0,
+            steps=steps,
+            epsilon=EPSILON,
+            delta=DELTA,
+            noise=noise,
+            key=key,
+        )
+        moves = []
+        for batch in loader:
+            before = torch.cat([layer.weight.detach().double() for layer in model], 1)
+            optimizer.step(batch)
+            moves.append(before - torch.cat([layer.weight.detach() for layer in model], 1))
+    moves = torch.cat(moves, 1).numpy()
+    found = _attack(moves[:records], moves[records:], [np.tile([1.0, 3.0], steps)])
+    return found, optimizer.epsilon()
+
+
 if __name__ == "__main__":
     failed = False
-    for mechanism, fault in CASES:
-        found, claim = audit(mechanism, fault, 1_000_000)
-        failed |= (found > claim) != bool(fault)
-        name = fault.__name__ if fault else "no fault"
-        print(f"{mechanism:<12} {name:<18} ε ≥ {found:.2f}, claimed {claim:.2f}", flush=True)
+    for attack, cases in ((audit, CASES), (audit_make_private, CLIPPING_CASES)):
+        for mechanism, fault in cases:
+            found, claim = attack(mechanism, fault, 1_000_000)
+            failed |= (found > claim) != bool(fault)
+            name = f"{attack.__name__}: {mechanism}, {fault.__name__ if fault else 'no fault'}"
+            print(f"{name:<56} ε ≥ {found:.2f}, claimed {claim:.2f}", flush=True)
     sys.exit(failed)

@@ -2,10 +2,16 @@
 
 import pytest
 
-from audit import CASES, audit
+from audit import CASES, CLIPPING_CASES, audit, audit_make_private
 
 
 @pytest.mark.parametrize("mechanism, fault", CASES)
 def test_the_attack_beats_the_claim_only_with_a_fault(mechanism, fault):
     found, claim = audit(mechanism, fault, 60_000, key=0, backend="eager")
+    assert found > claim if fault else 0.7 * claim < found < claim
+
+
+@pytest.mark.parametrize("mechanism, fault", CLIPPING_CASES)
+def test_the_attack_on_make_private_beats_the_claim_only_with_a_fault(mechanism, fault):
+    found, claim = audit_make_private(mechanism, fault, 60_000, key=0, backend="eager")
     assert found > claim if fault else 0.7 * claim < found < claim

@@ -1,319 +1,442 @@
-"""`oc.make_private` as a training loop uses it. The faults of the clipping have their own file."""
+"""`oc.make_private` as a training loop uses it."""
 
+import collections
 import copy
-import importlib.util
+import dataclasses
 import math
+import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from opacus.optimizers import DPOptimizer
-from opacus.utils.batch_memory_manager import BatchMemoryManager
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
-
-import opake_compile as oc
-from helpers import EAGER, close, through_disk
-from private_models import (
-    BATCH,
-    RECORDS,
-    Run,
-    bert,
-    by_hand,
-    clipped_sum,
-    cnn,
-    drawing,
-    lora,
-    mlp,
-    shift,
+from torch.utils.data import (
+    ChainDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:key= makes", "ignore:Full backward hook")
-MODES = ["hooks", "ghost"]
-refused = lambda text: pytest.raises(oc.ConfigurationError, match=text)  # noqa: E731
+import opake_compile as oc
+from clipping_tools import (
+    BOUND,
+    by_definition,
+    classify,
+    drawing,
+    error,
+    flat,
+    mlp,
+    points,
+    private,
+    refused,
+    route,
+    slices,
+    stepped_sum,
+    train,
+    uncaptured,
+)
+from helpers import EAGER, ROOT, close, through_disk
+from opake_compile.clipping import loader as loaders
+from opake_compile.clipping import memory
+from opake_compile.clipping.program import Program
+
+pytestmark = pytest.mark.filterwarnings("ignore:The loss cannot be captured", "ignore:Few records")
 
 
-def split(run, size=3):
-    return BatchMemoryManager(
-        data_loader=run.loader, max_physical_batch_size=size, optimizer=run.optimizer
-    )
-
-
-def one_batch_in_parts(run):
-    with split(run) as loader:
-        for batch in loader:
-            run.step(batch)
-            if run.optimizer.param_groups[0]["opake_step"]:
-                break
-
-
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("task", [mlp, cnn, bert, lora])
-def test_a_step_takes_the_clipped_sum_and_one_record_moves_it_by_the_bound(task, mode):
-    task = task()
-    close(clipped_sum(task, range(9), mode), by_hand(task, range(9)), 2e-5)
-    assert 0.999 < shift(task, mode, others=range(1, 9)) < 1.001
+def runs():
+    """Notes how many records each run of a graph takes."""
+    return mock.patch.object(Program, "run", autospec=True, side_effect=Program.run)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"mode": "functorch"},
-        {"wrap_model": False},
-        {"mode": "ghost", "wrap_model": False},
-        {"train": one_batch_in_parts},
-        {"mode": "ghost", "train": one_batch_in_parts},
+        {},
+        {"physical_batch_size": 1},
+        {"physical_batch_size": 4},
         {"clipping": "per_layer", "max_grad_norm": [0.1, 0.02, 30.0, 0.05]},
-        {"loss_reduction": "sum", "max_grad_norm": 3.0},
-        {"mode": "ghost", "loss_reduction": "sum", "max_grad_norm": 3.0},
     ],
-    ids=lambda options: "-".join(options),
+    ids=str,
 )
-def test_opacus_options_pass_through(options):
-    task = mlp()
-    task.criterion.reduction = options.get("loss_reduction", "mean")
-    expected = by_hand(task, range(11), options.get("max_grad_norm", 0.1))
-    close(clipped_sum(task, range(11), **options), expected, 5e-5)
+def test_a_step_takes_the_clipped_sum_over_the_expected_batch_size(options):
+    wanted = by_definition(
+        mlp(), classify, slices(points())[:11], options.get("max_grad_norm", BOUND)
+    )
+    with runs() as run:
+        assert error(stepped_sum(mlp(), None, classify, range(11), **options), wanted) < 1e-4
+    counts = [call.args[3] for call in run.call_args_list]
+    assert sum(counts) == 11 and max(counts) == options.get("physical_batch_size", 11)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_model_that_is_one_layer(mode):
-    task = mlp()
-    task.model = nn.Linear(5, 3)
-    close(clipped_sum(task, range(7), mode), by_hand(task, range(7)), 2e-5)
-    with refused("itself a trained layer"):
-        Run(task, wrap_model=False)
+def test_by_default_the_physical_batch_is_what_fits_in_memory():
+    model = nn.Sequential(nn.Linear(5, 10_000), nn.Tanh(), nn.Linear(10_000, 3))
+    with mock.patch.object(memory, "budget", lambda _: 1 << 20), runs() as run:
+        stepped_sum(model, None, classify, range(24))
+    assert 4 <= run.call_args.args[3] <= 8  # a record holds three or four vectors of 40 kB
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_records_along_the_second_axis(mode):
-    task = mlp()
-    task.x = task.x[:, None].expand(-1, 4, -1) * torch.arange(4.0)[:, None]
-    task.loss = lambda model, criterion, x, y: criterion(model(x.transpose(0, 1)).mean(0), y)
-    close(clipped_sum(task, range(7), mode, batch_first=False), by_hand(task, range(7)), 2e-5)
+@dataclasses.dataclass
+class Pair:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+def mixup(rows):
+    x, y = default_collate(rows)
+    return 0.5 * x + 0.5 * x.flip(0), y
+
+
+def of_names(model, batch):
+    return classify(model, (batch["x"], batch["y"]))
+
+
+FORMS = {
+    "subset": (lambda rows: Subset(TensorDataset(*points(24)), np.arange(24)), None, classify),
+    "numbers": (lambda rows: [(x.numpy(), int(y)) for x, y in rows], None, classify),
+    "unread text": (
+        lambda rows: [{"x": x, "y": y, "id": f"row {at}"} for at, (x, y) in enumerate(rows)],
+        None,
+        of_names,
+    ),
+    "mixup": (list, mixup, classify),
+    "dataclass": (list, lambda r: Pair(*default_collate(r)), lambda m, b: classify(m, (b.x, b.y))),
+    "mapping": (
+        list,
+        lambda rows: collections.UserDict(zip("xy", default_collate(rows), strict=True)),
+        of_names,
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_records_of_any_form_run_together_and_are_collated_alone(form):
+    make, collate, loss = FORMS[form]
+    data = make(list(zip(*points(), strict=True)))
+    with route(True), runs() as run:
+        got = stepped_sum(mlp(), data, loss, range(9), loader={"collate_fn": collate})
+    assert error(got, by_definition(mlp(), classify, slices(points())[:9])) < 1e-4
+    assert run.call_count == 1
+
+
+@pytest.mark.parametrize(
+    "value", [lambda at: at % 3 + 1, lambda at: at / 4, lambda at: "ab"[at % 2]]
+)
+def test_records_that_differ_in_a_python_value_that_is_read_run_apart(value):
+    def loss(model, batch):
+        weight = ord(batch[2]) - 96 if isinstance(batch[2], str) else batch[2]
+        return classify(model, batch) * weight
+
+    records = [(*record, value(at)) for at, record in enumerate(slices(points()))]
+    options = {"loader": {"collate_fn": lambda rows: rows[0]}, "max_grad_norm": 50.0}
+    got = stepped_sum(mlp(), records, loss, range(1, 9), **options)
+    assert error(got, by_definition(mlp(), loss, records[1:9], 50.0)) < 1e-4
+
+
+def test_lengths_that_vary_take_one_trace_one_hint_and_one_sweep_of_each_weight(compiles):
+    def loss(model, tokens):
+        return F.cross_entropy(model(tokens)[0], tokens[0])
+
+    model = nn.Sequential(nn.Embedding(90, 64), nn.Linear(64, 90))
+    data = [torch.randint(90, (2 + at,)) for at in range(20)]
+    wanted = by_definition(model, loss, [tokens[None] for tokens in data])
+    with (
+        pytest.warns(UserWarning, match="pad_to_multiple_of") as caught,
+        torch.profiler.profile() as profile,
+    ):
+        assert error(stepped_sum(model, data, loss, range(20)), wanted) < 1e-3
+    assert sum("multiple" in str(each.message) for each in caught) == compiles() == 1
+    assert [event.name for event in profile.events()].count("aten::addmm_") == 1
 
 
 @pytest.mark.parametrize(
     "options, sigma",
-    [
-        ({}, 1.5 * 0.1 / BATCH),
-        ({"mode": "ghost"}, 1.5 * 0.1 / BATCH),
-        ({"loss_reduction": "sum"}, 1.5 * 0.1),
-        ({"clipping": "per_layer", "max_grad_norm": [1, 2, 2, 4]}, 1.5 * 5 / BATCH),
-    ],
+    [({}, BOUND), ({"clipping": "per_layer", "max_grad_norm": [1, 2, 2, 4]}, 5)],
 )
-def test_an_empty_batch_is_a_step_of_noise_alone(options, sigma):
-    task = mlp(outputs=2000)
-    task.criterion.reduction = options.get("loss_reduction", "mean")
-    run = Run(task, noise_multiplier=1.5, **options)
-    before = run.weights()
-    with drawing([]):
-        run.train()
-    assert float((run.weights() - before).std()) == pytest.approx(sigma, rel=0.03)
-    assert run.optimizer.epsilon() == run.optimizer.plan.epsilon(1) > 0
+def test_an_empty_batch_is_a_step_of_noise_alone_which_follows_the_bound(options, sigma):
+    never = mock.Mock(side_effect=AssertionError)
+    model, optimizer, loader = private(mlp(2000), loss=never, noise_multiplier=1.5, **options)
+    for factor in (1, 3):
+        optimizer.max_grad_norm, before = sigma * factor, flat(model.parameters())
+        with drawing([]):
+            assert optimizer.step(next(iter(loader))) == 0
+        moved = flat(model.parameters()) - before
+        assert float(moved.std()) == pytest.approx(1.5 * sigma * factor / 8, rel=0.03)
+    assert optimizer.epsilon() == optimizer.plan.epsilon(2) > 0
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_the_dummy_row_of_an_empty_batch_counts_as_zero(mode):
-    first, second = bert(), bert()
-    second.x, second.y = second.x.flip(0), (second.y + 1) % 3
-    with drawing([]):
-        assert torch.equal(
-            Run(first, mode).train(2).weights(), Run(second, mode).train(2).weights()
-        )
+def test_a_parameter_that_no_record_reached_gets_noise_and_no_earlier_sum():
+    model = nn.ModuleList([mlp(), mlp()])
+    model.used = 0
+    run = private(model, loss=lambda m, b: classify(m[m.used], b), noise_multiplier=1e-3)
+    train(*run, 1)
+    model.used, before = 1, flat(model[0].parameters())
+    train(*run, 1)
+    assert 0 < (flat(model[0].parameters()) - before).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("noise", [None, oc.privacy.banded(2), oc.privacy.lambda_cgd(0.5)], ids=str)
 def test_the_whole_loop_spends_its_epsilon_and_stops(noise):
-    opt = oc.optimizers.adamw(0.01, **EAGER)
-    run = Run(mlp(), opt=opt, noise=noise, noise_multiplier=None, epsilon=3.0)
-    assert isinstance(run.optimizer, DPOptimizer) and run.optimizer.epsilon() == 0
-    seen = []
-    run.optimizer.attach_step_hook(lambda optimizer: seen.append(optimizer.epsilon()))
-    assert [sum(run.step(b) is None for b in run.loader) for _ in range(3)] == [3, 3, 0]
-    assert len(run.loader) == 3 and seen == sorted(seen) and 2.99 < seen[-1] <= 3
+    given, opt = mlp(), oc.optimizers.adamw(0.01, **EAGER)
+    options = {"noise": noise, "noise_multiplier": None, "epsilon": 3.0, "epochs": 2}
+    model, optimizer, loader = private(given, opt=opt, **options)
+    assert model is given and len(loader) == 3 and len(loader.dataset) == 24
+    batches = [[(batch, optimizer.step(batch)) for batch in loader] for _ in range(3)]
+    assert list(map(len, batches)) == [3, 3, 0] and 2.99 < optimizer.epsilon() <= 3
+    assert all(param.grad is None for param in model.parameters())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     with refused("6 steps are taken"):
-        run.optimizer.step()
-    assert "one record added or removed" in oc.explain(run.optimizer).privacy
+        optimizer.step(batches[1][-1][0])
 
 
-def test_groups_and_a_scheduler_reach_the_step():
-    task, moves = mlp(), []
-    model = task.model
+def test_a_step_gives_the_mean_loss():
+    model, optimizer, loader = private()
+    wanted = classify(model, [tensor[:7] for tensor in points()]).detach()
+    with drawing(range(7)), torch.no_grad():
+        close(optimizer.step(next(iter(loader))), wanted, 1e-6)
+
+
+def test_groups_and_schedulers_reach_the_step():
+    from opacus.schedulers import ExponentialGradClip
+
+    model, moves = mlp(), []
     groups = [{"params": model[0].parameters(), "lr": 0.0}, {"params": model[2].parameters()}]
-    loader = DataLoader(TensorDataset(task.x, task.y), BATCH)
-    settings = {
-        "max_grad_norm": 1.0,
-        "epochs": 1,
-        "delta": 1e-5,
-        "noise_multiplier": 1.0,
-        "params": groups,
-    }
-    wrapped, optimizer, loader = oc.make_private(
-        model, oc.optimizers.sgd(1.0, **EAGER), loader, **settings
-    )
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step % 2)
-    for x, y in loader:
+    _, optimizer, loader = private(model, params=groups, steps=3)
+    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step % 2)
+    clips = ExponentialGradClip(optimizer, gamma=0.5)
+    for batch in loader:
         before = copy.deepcopy(model.state_dict())
-        optimizer.step(lambda x=x, y=y: task.criterion(wrapped(x), y).backward())
-        scheduler.step()
+        optimizer.step(batch), rates.step(), clips.step()
         moves.append([k for k, v in model.state_dict().items() if not v.equal(before[k])])
-    assert moves == [[], ["2.weight", "2.bias"], []]
+    assert moves == [[], ["2.weight", "2.bias"], []] and optimizer.max_grad_norm == BOUND / 8
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_resumed_run_takes_what_is_left(mode):
+def test_each_label_takes_its_own_rule():
+    rules = {"matrix": oc.optimizers.adamw(0.1, **EAGER), "rest": oc.optimizers.sgd(0.5, **EAGER)}
+    model, twin = mlp(), mlp()
+    labels = {name: "matrix" if p.dim() == 2 else "rest" for name, p in model.named_parameters()}
+    groups = [
+        {"params": [p for n, p in twin.named_parameters() if labels[n] == label], "rule": rule}
+        for label, rule in rules.items()
+    ]
+    by_groups = train(*private(twin, opt=rules["matrix"], params=groups))
+    close(train(*private(model, opt=oc.by_label(rules, labels))), by_groups, 1e-6)
+
+
+def test_16_bit_weights_train():
+    model, (x, y) = mlp().bfloat16(), points()
+    before = flat(model.parameters())
+    after = train(*private(model, TensorDataset(x.bfloat16(), y), max_grad_norm=1.0))
+    close(after.float(), train(*private(max_grad_norm=1.0)), 0.1)
+    assert after.dtype == torch.bfloat16 and not after.equal(before)
+
+
+def test_a_resumed_run_takes_what_is_left_with_the_same_masks():
     def start():
-        opt = oc.optimizers.adamw(0.01, **EAGER)
-        return Run(mlp(), mode, opt, noise=oc.privacy.banded(3))
+        model, opt = nn.Sequential(nn.Dropout(0.2), mlp()), oc.optimizers.adamw(0.01, **EAGER)
+        return private(model, opt=opt, noise=oc.privacy.banded(3))
 
-    unbroken, first, second = start().train(3).train(3), start().train(2), start()
-    second.model.load_state_dict(first.model.state_dict())
-    second.optimizer.load_state_dict(through_disk(first.optimizer.state_dict()))
-    assert [sum(second.step(b) is None for b in second.loader) for _ in range(3)] == [1, 3, 0]
-    assert torch.equal(second.weights(), unbroken.weights())
-    assert second.optimizer.epsilon() == unbroken.optimizer.epsilon()
-
-
-@pytest.mark.parametrize("in_parts", [False, True])
-@pytest.mark.parametrize("workers", [0, 1])
-def test_step_t_takes_batch_t_however_far_the_loader_fetches_ahead(workers, in_parts):
-    def start():
-        task = mlp()
-        task.x, task.y = task.x.repeat(3, 1), task.y.repeat(3)
-        run = Run(task, loader={"num_workers": workers})
-        return run, split(run, 2).__enter__() if in_parts else run.loader
-
-    with drawing([0, 1, 2, 3], [4, 5, 6, 7]):  # of one size, so that the rows give nothing away
-        (run, loader), (other, others_loader) = start(), start()
-        next(batches := iter(loader))
-        with refused("never stepped"):
-            run.step(next(batches))
-        run.step(batch := next(stale := iter(loader)))
-        with refused("has no batch"):
-            run.step(batch)
-        next(iter(loader))
-        with refused("void"):
-            list(stale)
-        for batch in loader:
-            run.step(batch)
-        with refused("has no batch"):
-            run.step(batch)
-        for batch in others_loader:
-            other.step(batch)
-    assert run.optimizer.param_groups[0]["opake_step"] == 9
-    assert torch.equal(run.weights(), other.weights())
+    unbroken, first, (model, optimizer, loader) = train(*start()), start(), start()
+    train(*first, 2)
+    model.load_state_dict(first[0].state_dict())
+    optimizer.load_state_dict(through_disk(first[1].state_dict()))
+    assert len([optimizer.step(batch) for batch in loader]) == 4
+    assert flat(model.parameters()).equal(unbroken)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_leaving_a_batch_half_way_counts_no_record_twice(mode):
-    def train(run):
-        with split(run) as loader:
-            batches = iter(loader)
-            if len((batch := next(batches))[0]) > 1:
-                run.step(batch)
-                next(batches)
-        run.train()
-
-    close(clipped_sum(mlp(), range(9), mode, train=train), by_hand(mlp(), range(9)), 2e-5)
-
-
-@pytest.mark.parametrize("setting", ["lr", "momentum"])
-def test_a_scheduler_that_counts_physical_batches_is_refused(setting):
-    run = Run(mlp())
-    with drawing(range(9)), split(run) as loader, refused("secret sizes"):
-        for batch in loader:
-            run.step(batch)
-            run.optimizer.param_groups[0][setting] += 0.1
+def test_a_run_that_was_saved_over_opacus_resumes():
+    saved = torch.load(ROOT / "tests/fixtures/make_private_over_opacus.pt", weights_only=True)
+    model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
+    options = {
+        "max_grad_norm": 0.5,
+        "epochs": 2,
+        "epsilon": 3.0,
+        "noise_multiplier": None,
+        "key": 3,
+    }
+    data, opt = TensorDataset(saved["x"], saved["y"]), oc.optimizers.adamw(0.05, **EAGER)
+    run = private(model, data, opt=opt, noise=oc.privacy.banded(2), **options)
+    nn.modules.utils.consume_prefix_in_state_dict_if_present(saved["model"], "_module.")
+    model.load_state_dict(saved["model"])
+    run[1].load_state_dict(saved["optimizer"])
+    train(*run)
+    close(train(*run), flat(saved["final"].values()), 1e-4)
+    assert run[1].epsilon() == pytest.approx(saved["epsilon"], rel=0.03)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_evaluating_copying_and_unwrapping_the_model(mode):
-    run, other = Run(mlp(), mode).train(), Run(mlp(), mode).train(2)
-    with torch.no_grad():
-        run.model(run.task.x)
-    run.model.eval()(run.task.x)
-    copy.deepcopy(run.model)(run.task.x)
-    run.model.train()
-    assert torch.equal(run.train().weights(), other.weights())
-    bare = run.model.to_standard_module()
-    assert type(bare(run.task.x)) is torch.Tensor
-    for module in bare.modules():
-        assert not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+class Jittered(TensorDataset):
+    """It draws from each kind of generator."""
+
+    def __init__(self):
+        super().__init__(*points())
+        self.own, self.scale = np.random.default_rng(0), 1.0
+
+    def __getitem__(self, at):
+        x, y = super().__getitem__(at)
+        draws = [torch.rand(()), random.random(), np.random.rand(), self.own.random(), 0]
+        return x + self.scale * torch.tensor(draws, dtype=torch.float32), y
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_an_interrupted_forward_pass_leaves_nothing_behind(mode):
-    run = Run(mlp(), mode)
-    with mock.patch.object(nn.Tanh, "forward", side_effect=KeyboardInterrupt):
-        with pytest.raises(KeyboardInterrupt):
-            run.train()
-        nn.BatchNorm1d(5)(run.task.x)
-    assert torch.equal(run.train().weights(), Run(mlp(), mode).train().weights())
+def public_states(data):
+    states = [random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]]
+    return [*states, torch.get_rng_state().tolist(), data.own.bit_generator.state]
 
 
-def test_a_watched_output_acts_as_any_tensor():
-    run = Run(mlp())
-    output = run.model(run.task.x)
-    loss = run.criterion(output, run.task.y)
-    assert f"{loss:.2f}" == f"{loss.item():.2f}" and repr(output).startswith("tensor(")
-    assert type(output.argmax(1)) is type(output.detach()) is torch.Tensor
-    assert through_disk(loss) == loss.item()
-    assert torch.cat([output, output]).shape == (2 * RECORDS, 3)
+def first_batch(key):
+    data = Jittered()
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    _, optimizer, loader = private(nn.Sequential(nn.Dropout(), mlp()), data, key=key)
+    with drawing(range(5)):
+        batches = iter(loader)
+        before, batch = public_states(data), next(batches)
+    optimizer.step(batch)
+    assert public_states(data) == before
+    return batch._groups[0].tensors[0][:, 0, :4]
 
 
-def test_a_grad_scaler_is_refused():
-    run, scaler = Run(mlp()), torch.amp.GradScaler("cpu")
-    x, y = next(iter(run.loader))
-    scaler.scale(run.criterion(run.model(x), y)).backward()
-    with refused("GradScaler"):
-        scaler.step(run.optimizer)
+def test_all_randomness_comes_from_the_secret_and_leaves_the_generators_alone():
+    assert first_batch(1).equal(first_batch(1)) and (first_batch(None) != first_batch(None)).all()
+    with mock.patch.object(loaders, "own_seed", lambda *_: 0):
+        assert first_batch(None).equal(first_batch(None))
+
+
+def double_the_jitter(_):
+    get_worker_info().dataset.scale = 2.0
+
+
+def test_workers_give_the_same_run_however_far_they_fetch_ahead():
+    data = Jittered()
+    data.scale = 2.0
+    settings = {"num_workers": 1, "worker_init_fn": double_the_jitter}
+    assert train(*private(data=Jittered(), loader=settings)).equal(train(*private(data=data)))
+
+
+def test_each_batch_takes_one_step_in_its_order():
+    model, optimizer, loader = private()
+    first, second = list(loader)[:2]
+    with refused("step 0 was drawn and never stepped"):
+        optimizer.step(second)
+    with refused("another optimizer's loader"):
+        optimizer.step(next(iter(private(key=2)[2])))
+    optimizer.step(first)
+    with refused("stepped already"):
+        optimizer.step(first)
+    assert train(model, optimizer, loader).equal(train(*private()))
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("routed", [lambda loss: loss, uncaptured])
+def test_after_an_error_in_the_loss_the_same_batch_can_be_stepped(fault, routed):
+    def loss(model, batch):
+        value = classify(model, batch)
+        if model.fails:
+            raise fault
+        return value
+
+    model, optimizer, loader = private(loss=routed(loss))
+    batch, model.fails = next(iter(loader)), True
+    with pytest.raises(fault):
+        optimizer.step(batch)
+    assert optimizer.epsilon() == 0 and flat(model.parameters()).equal(flat(mlp().parameters()))
+    model.fails = False
+    with route(routed is not uncaptured):
+        optimizer.step(batch)
+    close(flat(model.parameters()), train(*private(), 1), 1e-6)
+
+
+def test_a_bad_label_raises_torchs_own_error():
+    x, y = points()
+    with pytest.raises(IndexError, match="out of bounds"):
+        stepped_sum(
+            mlp(), TensorDataset(x, y.index_fill(0, torch.tensor(3), 7)), classify, range(8)
+        )
+
+
+def test_the_old_loop_is_shown_the_new_one():
+    _, optimizer, loader = private()
+    batch = next(iter(loader))
+    for attempt in (
+        lambda: private(loss=None),
+        lambda: private(grad_sample_mode="ghost"),
+        lambda: private(criterion=nn.CrossEntropyLoss()),
+        lambda: private(poisson_sampling=False),
+        lambda: optimizer.step(),
+        lambda: optimizer.step(lambda: None),
+        lambda: optimizer.step(points()),
+        lambda: batch[0],
+        lambda: tuple(batch),
+        lambda: dict(**batch),
+        lambda: batch.to("cpu"),
+    ):
+        with refused(r"step\(batch\)"):
+            attempt()
+
+
+def test_a_change_of_the_trained_parameters_is_refused():
+    model = mlp()
+    model[0].bias.requires_grad_(False)
+    run = private(model)
+    for name, param in (("0.bias", model[0].bias), ("2.weight", model[2].weight)):
+        param.requires_grad_(not param.requires_grad)
+        with refused(f"'{name}' was frozen, unfrozen"):
+            train(*run)
+        param.requires_grad_(not param.requires_grad)
+    with refused("no new group"):
+        run[1].add_param_group({"params": [model[0].bias]})
+    with refused("fixes noise_multiplier"):
+        run[1].noise_multiplier = 0.1
 
 
 @pytest.mark.parametrize(
     "options, text",
     [
-        ({"clipping": "adaptive"}, "does not cover"),
-        ({"mode": "ew"}, "does not cover"),
-        ({"mode": "ghost", "clipping": "per_layer"}, "with ghost clipping"),
-        ({"poisson_sampling": False}, "takes no poisson_sampling"),
-        ({"noise_generator": torch.Generator()}, "takes no noise_generator"),
+        ({"clipping": "by_magic"}, "clipping must be"),
         ({"clipping": "per_layer"}, "each of the 4 trained"),
         ({"max_grad_norm": math.inf}, "finite"),
         ({"max_grad_norm": 0}, "above 0"),
         ({"epochs": 1.5}, "epochs must be an integer"),
+        ({"epochs": 1, "steps": 3}, "one of epochs= and steps="),
         ({"epsilon": 1.0}, "got both"),
+        ({"lr": 1.0}, "Give it to the rule"),
+        ({"physical_batch_size": 0}, "physical_batch_size must"),
         ({"noise": oc.privacy.banded(4)}, "at most 3 bands"),
         ({"params": [nn.Parameter(torch.ones(1))]}, "no parameter of the model"),
-        ({"criterion": nn.CrossEntropyLoss(reduction="sum")}, "Make them the same"),
-        ({"wrap": nn.Module.eval}, "eval mode"),
-        ({"wrap": nn.DataParallel}, "DataParallel"),
+        ({"model": nn.DataParallel(mlp())}, "DataParallel"),
+        ({"model": nn.LazyLinear(3)}, "no shape yet"),
+        ({"model": mlp().requires_grad_(False)}, "No parameter"),
+        ({"opt": torch.optim.SGD(mlp().parameters())}, "a rule that was called"),
+        ({"loader": {"sampler": range(9)}}, "the loader's sampler"),
+        ({"data": ChainDataset([])}, "iterable"),
     ],
 )
 def test_what_the_plan_does_not_cover_is_refused(options, text):
     with refused(text):
-        Run(mlp(), **options)
+        private(**options)
 
 
-def test_a_refusal_leaves_the_model_usable_and_a_second_call_is_refused():
-    task = mlp()
-    data = Subset(TensorDataset(task.x, task.y), range(16))
-    settings = {"max_grad_norm": 1.0, "epochs": 1, "delta": 1e-5, "noise_multiplier": 1.0}
-    model, opt, loader = (
-        task.model,
-        oc.optimizers.sgd(1.0, **EAGER),
-        DataLoader(data, 4, shuffle=True),
-    )
-    with pytest.raises(oc.InputTypeError, match="a rule that was called"):
-        oc.make_private(model, torch.optim.SGD(model.parameters()), loader, **settings)
-    with refused("'2.weight' requires grad, but params= leaves it out"):
-        oc.make_private(model, opt, loader, params=model[0].parameters(), **settings)
-    assert oc.make_private(model, opt, loader, **settings)[1].plan.records == 16
-    with refused("hooks already"):
-        oc.make_private(model, opt, loader, **settings)
+def report_on(length, count, loss=None):
+    model = nn.Sequential(nn.Embedding(90, 64), nn.LayerNorm(64), nn.Linear(64, 90, bias=False))
+    model[2].weight = model[0].weight
+    data = [torch.randint(90, (length,)) for _ in range(40)]
+    run = private(model, data, loss or (lambda model, x: F.cross_entropy(model(x)[0], x[0])))
+    if count:
+        with drawing(range(count)):
+            train(*run, 1)
+    return oc.explain(run[1])
 
 
-def test_without_opacus_the_error_gives_the_install_command():
-    absent = mock.patch.object(importlib.util, "find_spec", lambda name: None)
-    with absent, pytest.raises(ImportError, match=r"pip install .opake-compile\[opacus\]"):
-        Run(mlp())
+def test_explain_shows_the_clipping_and_nothing_of_a_record():
+    report = report_on(7, 3)
+    tied, gain, _ = report.clipping.parameters
+    assert (tied.terms, tied.norm) == (("lookup", "product"), "Gram up to 37 rows, else dense")
+    assert (gain.terms, gain.norm) == (("dense",), "dense")
+    assert report.clipping.route == "captured" and "512 + 616·rows" in report.clipping.memory
+    assert "Physical batch" in str(report)
+    assert report.clipping == report_on(61, 0).clipping and str(report) == str(report_on(50, 11))
+
+
+def test_explain_says_that_a_loss_runs_by_the_definition():
+    report = report_on(7, 2, lambda model, x: model(x).sum() * x.max().item())
+    assert report.clipping.route == "by the definition" and ".item()" in report.clipping.reason

@@ -70,7 +70,7 @@ def test_an_install_compiles_and_steps(kind, tmp_path):
 
 PACKAGE = "opake_compile"
 LAYERS = ["errors", "_torch", "graph", "passes", "tracing", "compiler", "backends", "runtime"]
-LAYERS += ["fronts", "report", "cli"]
+LAYERS += ["fronts", "clipping", "report", "cli"]
 LEVELS = {name: at for at, name in enumerate(LAYERS)} | {"checkpoints": LAYERS.index("fronts")}
 ON_THE_PUBLIC_NAMES = ("optimizers", "optim")
 PRIVATE_ATTRIBUTES = {"_local_tensor", "_spec", "_version", "_base", "_schema", "_is_view"}

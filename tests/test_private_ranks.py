@@ -1,7 +1,7 @@
 """The private step under DDP and FSDP2, in real processes."""
 
 import contextlib
-import copy
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -12,12 +12,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+import clipping_tools as tools
 import opake_compile as oc
 from helpers import CORRECTED, FRONTS, InPlace, close, differ, mlp, same, tensors
 from private_runs import batches, clipped, plan, private, seen_noise
 from ranks import everyones
 
-pytestmark = pytest.mark.filterwarnings("ignore:key= makes", "ignore:Full backward hook")
+pytestmark = pytest.mark.filterwarnings("ignore:key= makes")
 DATA = tensors(5, {"x": (200, 6), "y": (200, 3)})
 
 
@@ -152,58 +153,63 @@ def test_ranks_that_disagree_are_refused(ranks):
     ranks(2, disagree)
 
 
-def make_private(task, mode, wrapper, key, batch, parts):
+def make_private(wrapper, key, records):
     from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
-    from opacus.utils.batch_memory_manager import BatchMemoryManager
 
-    import private_models as models
-
-    task, options = getattr(models, task)(), {"noise": oc.privacy.banded(2), "key": key}
+    model, options = tools.mlp(), {"noise": oc.privacy.banded(2), "key": key}
     if wrapper and dist.get_rank():
-        task.model = copy.deepcopy(task.model)
-        next(p for p in task.model.parameters() if p.requires_grad).data += 1
+        model[0].weight.data += 1
     if wrapper == "bare":
         with refused("DistributedDataParallel"):
-            models.Run(task, mode)
+            tools.private(model)
         options["ranks"] = dist.group.WORLD
     elif wrapper:
         kinds = {
             "ddp": DistributedDataParallel,
             "opacus": DifferentiallyPrivateDistributedDataParallel,
         }
-        options["wrap"] = kinds[wrapper]
-    run = models.Run(task, mode, **options)
-    manager = BatchMemoryManager(
-        data_loader=run.loader, max_physical_batch_size=2, optimizer=run.optimizer
-    )
-    with manager if parts else contextlib.nullcontext(run.loader) as loader, sliced(batch):
-        for rows in loader:
-            run.step(rows)
-    return run.weights(), run.optimizer.epsilon()
+        model = kinds[wrapper](model)
+    run = tools.private(model, **options)
+    assert run[0] is model
+    drawing = tools.drawing(range(records)) if records else contextlib.nullcontext()
+    with drawing, mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums:
+        weights = tools.train(*run)
+    assert sums.call_count == (6 if wrapper else 0)
+    return weights, run[1].epsilon()
 
 
-def sliced(batch):
-    """Fix every batch before it is split among the ranks."""
-    from unittest import mock
-
-    from opake_compile.privacy import sampling
-
-    draw = sampling.poisson if batch is None else lambda key, members, rate: members[:batch]
-    return mock.patch.object(sampling, "poisson", draw)
-
-
-@pytest.mark.parametrize(
-    "task, mode, wrapper, batch, parts",
-    [
-        ("mlp", "hooks", "ddp", None, False),
-        ("mlp", "ghost", "ddp", 5, True),
-        ("cnn", "hooks", "opacus", 1, False),
-        ("cnn", "ghost", "bare", None, True),
-        ("bert", "ghost", "ddp", 1, False),
-    ],
-)
-def test_make_private_across_ranks(ranks, task, mode, wrapper, batch, parts):
-    first, second = ranks(2, make_private, task, mode, wrapper, 0, batch, parts)
+@pytest.mark.parametrize("wrapper, records", [("ddp", None), ("opacus", 1), ("bare", 3)])
+def test_make_private_across_ranks(ranks, wrapper, records):
+    first, second = ranks(2, make_private, wrapper, 0, records)
     same(first, second)
-    close(first, make_private(task, mode, None, 0, batch, parts), 1e-5)
-    same(*ranks(2, make_private, task, mode, wrapper, None, batch, parts))
+    close(first, make_private(None, 0, records), 1e-5)
+    same(*ranks(2, make_private, wrapper, None, records))
+
+
+def fail_on_one_rank():
+    def loss(model, batch):
+        assert not model.fails
+        return tools.classify(model, batch)
+
+    def averaged(model, batch):
+        dist.all_reduce(batch[0])
+        return tools.classify(model, batch)
+
+    with tools.drawing(range(4)):
+        with refused("mixes the records of several ranks"):
+            tools.train(*tools.private(loss=averaged, ranks=dist.group.WORLD))
+        model, optimizer, loader = tools.private(loss=loss, ranks=dist.group.WORLD)
+        batch, model.fails = next(iter(loader)), dist.get_rank() == 1
+    with pytest.raises(AssertionError if model.fails else RuntimeError):
+        optimizer.step(batch)
+    assert optimizer.epsilon() == 0
+    model.fails = False
+    optimizer.step(batch)
+    return tools.flat(model.parameters())
+
+
+def test_a_failure_on_one_rank_stops_the_step_on_all(ranks):
+    first, second = ranks(2, fail_on_one_rank)
+    with tools.drawing(range(4)):
+        close(first, tools.train(*tools.private(), 1), 1e-5)
+    same(first, second)

@@ -1,1 +1,1 @@
-"""Clipping each record's gradient."""
+"""Per-record clipping, and `make_private`, which joins it to a plan."""

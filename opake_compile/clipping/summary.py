@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
+
+from opake_compile.clipping.factors import most_rows_for_gram
+from opake_compile.clipping.sums import Bound, wide_dtype
+from opake_compile.passes.factor_gradients import Kind, Term
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class ClippingSummary:
     """How each record's gradient is clipped.
 
     Attributes:
-        route: "captured", "by the definition" or "not traced yet".
+        route: "captured" or "by the definition".
         reason: For "by the definition", the user's line that could not be captured. Else "".
     """
 
@@ -34,3 +41,52 @@ class ClippingSummary:
     physical_batch: str
     memory: str
     parameters: tuple[ParameterSummary, ...]
+
+
+def _bound(bound: Bound) -> str:
+    each = f", as {len(bound.parts)} bounds, one for each parameter" * bound.per_layer
+    return f"{bound.total:.4g} on each record's gradient{each}"
+
+
+def _bytes(param: Tensor, elements: int | None = None) -> int:
+    return (param.numel() if elements is None else elements) * wide_dtype(param).itemsize
+
+
+def by_definition(params: Mapping[str, Tensor], bound: Bound, line: str) -> ClippingSummary:
+    """For a loss that runs on one record after another."""
+    whole = sum(map(_bytes, params.values()))
+    memory = f"{whole:,} bytes for the sums, and as many for one record's gradient"
+    parameters = tuple(ParameterSummary(name, ("dense",), "dense") for name in params)
+    return ClippingSummary("by the definition", line, _bound(bound), "1 record", memory, parameters)
+
+
+def captured(
+    params: Mapping[str, Tensor],
+    bound: Bound,
+    terms: Mapping[int, Sequence[Term]],
+    looped: Sequence[str],
+    most: int | None,
+    room: int,
+) -> ClippingSummary:
+    """From parameters' shapes alone. Even the number of terms can tell a record's length."""
+    parameters, each_row, each_record = [], 0, 0
+    for at, (name, param) in enumerate(params.items()):
+        own, norm = terms.get(at, ()), "none, since the loss does not reach it"
+        if own and own[0].kind != Kind.DENSE and (rows := most_rows_for_gram(own)):
+            norm, (m, n) = f"Gram up to {rows:,} row{'s' * (rows > 1)}, else dense", own[0].matrix
+            each_row += _bytes(param, n + m * any(term.kind != Kind.LOOKUP for term in own))
+        elif own:
+            norm, each_record = "dense", each_record + _bytes(param)
+        parameters.append(ParameterSummary(name, tuple(sorted({t.kind.value for t in own})), norm))
+    batch = (
+        f"as many records as fit in {room / 2**20:,.0f} MiB"
+        if most is None
+        else f"{most:,} records"
+    )
+    batch += f"; these run once for each: {', '.join(looped)}" * bool(looped)
+    memory = (
+        f"{sum(map(_bytes, params.values())):,} bytes for the sums. Beside its activations, a "
+        f"record holds at most {each_record:,} + {each_row:,}·rows bytes, where a weight has a row "
+        "for each token or window that it is applied to"
+    )
+    return ClippingSummary("captured", "", _bound(bound), batch, memory, tuple(parameters))

@@ -1,0 +1,211 @@
+"""Faster ways to run some operations on many records than `vmap` has."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from opake_compile._torch.clipping.joint import size_hint
+from opake_compile._torch.clipping.vmap import Outside, is_batched
+from opake_compile.errors import NotCaptured
+
+aten = torch.ops.aten
+_MEAN, _MAX = 1, 2
+_POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
+
+
+def _folded(op: Any, axes: int, layout: Any = None) -> Callable[..., Any]:
+    """Run an operation once, with the records folded into a batch axis that it has already.
+
+    That is the first axis of each result and argument that has at least `axes` axes. On a CPU,
+    those are put into the `layout`.
+    """
+
+    def has_rows(value: object) -> bool:
+        return isinstance(value, Tensor) and value.dim() >= axes
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        rows = [key for key, value in given.items() if has_rows(value)]
+        if not rows or any(is_batched(given[key]) for key in given if key not in rows):
+            return op(*args, **kwargs)
+        size = max(given[key].shape[0] for key in rows)
+        with Outside() as outside:
+            for key in rows:
+                value = outside.stacked(given[key])
+                if value.shape[1] != size:
+                    value = value.expand(-1, size, *value.shape[2:])
+                value = value.flatten(0, 1)
+                given[key] = (
+                    value.contiguous(memory_format=layout) if layout and value.is_cpu else value
+                )
+            result = op(*[given.pop(at) for at in range(len(args))], **given)
+
+            def apart(value: Any) -> Any:
+                is_folded = has_rows(value)
+                return (
+                    outside.each(value.unflatten(0, (outside.count, size))) if is_folded else value
+                )
+
+            return apart(result) if isinstance(result, Tensor) else tuple(map(apart, result))
+
+    call.__name__ = f"folded_{op.overloadpacket.__name__}"
+    return call
+
+
+def _addmm(bias: Tensor, rows: Tensor, weight: Tensor) -> Any:
+    """`vmap` would add the bias in a pass of its own."""
+    if is_batched(bias) or is_batched(weight) or not is_batched(rows):
+        return torch.addmm(bias, rows, weight)
+    with Outside() as outside:
+        return outside.each(torch.nn.functional.linear(outside.stacked(rows), weight.T, bias))
+
+
+def _nll_loss(scores: Tensor, labels: Tensor, _: None, reduction: int, ignored: int) -> Any:
+    """`vmap`'s own rule is written in Python, and takes longer than a small model."""
+    with Outside() as outside:
+        scores, labels = outside.stacked(scores), outside.stacked(labels)
+        losses = aten.nll_loss_forward.default(
+            scores.flatten(0, 1), labels.flatten(), None, 0, ignored
+        )[0]
+        losses, count = losses.view_as(labels), (labels != ignored).sum(1, dtype=losses.dtype)
+        if reduction:
+            losses = losses.sum(1).div_(count) if reduction == _MEAN else losses.sum(1)
+        return outside.each(losses), outside.each(count)
+
+
+def _cross_entropy_backward(
+    grad: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    _: None,
+    reduction: int,
+    ignored: int,
+    count: Tensor,
+) -> Tensor:
+    """`(softmax − one-hot)·grad`, with no one-hot tensor of the scores' size."""
+    with Outside() as outside:
+        grad, scores, labels = map(outside.stacked, (grad, scores, labels))
+        grad = grad / outside.stacked(count) if reduction == _MEAN else grad
+        counts = labels != ignored
+        grad = grad.reshape(len(grad), -1).where(counts, 0).unsqueeze(2)
+        result = scores.exp().mul_(grad).scatter_add_(2, (labels * counts).unsqueeze(2), -grad)
+        return outside.each(result)
+
+
+def _is_plain_nll(node: Any, op: Any, first: int) -> bool:
+    """Whether a node is this operation, on a matrix of scores, with no class weights."""
+    if node.target is not op or node.args[first + 2] is not None:
+        return False
+    scores, labels = (source.meta["val"] for source in node.args[first : first + 2])
+    return bool(scores.dim() == 2 and scores.dtype.itemsize >= 4 and labels.dtype == torch.int64)
+
+
+def _copy(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(like).expand(like.shape)
+
+
+def _in_traced_layout(base: Tensor, strides: Sequence[int], outside: Outside) -> Tensor:
+    """A copy in which each record's elements lie as they did in the trace."""
+    stacked = outside.stacked(base)
+    return stacked.new_empty_strided(stacked.shape, (base.numel(), *strides)).copy_(stacked)
+
+
+def _window(memory: Tensor, size: Any, stride: Any, offset: int | None = None) -> Tensor:
+    return memory.as_strided((len(memory), *size), (memory.stride(0), *stride), offset or 0)
+
+
+def _as_strided(strides: Sequence[int], base: Tensor, *view: Any) -> Tensor:
+    with Outside() as outside:
+        return outside.each(_window(_in_traced_layout(base, strides, outside), *view))
+
+
+def _as_strided_scatter(strides: Sequence[int], base: Tensor, source: Tensor, *view: Any) -> Tensor:
+    with Outside() as outside:
+        memory = _in_traced_layout(base, strides, outside)
+        _window(memory, *view).copy_(outside.stacked(source))
+        return outside.each(memory)
+
+
+def _strides(order: Sequence[int], base: Tensor) -> list[int]:
+    strides, step = [0] * len(order), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * base.shape[axis]
+    return strides
+
+
+def _by_strides(node: Node, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Strides refer to a record's memory in the trace, and under `vmap` it may lie otherwise."""
+    traced = node.all_input_nodes[0].meta["val"]
+    order = sorted(range(traced.dim()), key=lambda axis: -size_hint(traced.stride(axis)))
+    pairs = zip(traced.shape, traced.stride(), _strides(order, traced), strict=True)
+    is_whole = all(size_hint(n) == 1 or size_hint(a) == size_hint(b) for n, a, b in pairs)
+    memory = size_hint(traced.untyped_storage().nbytes()) // traced.element_size()
+    if not is_whole or memory != size_hint(traced.numel()):
+        raise NotCaptured("it takes a part of a tensor by its strides", node.stack_trace or "")
+
+    def by_strides(base: Tensor, *args: Any) -> Tensor:
+        return function(_strides(order, base), base, *args)
+
+    return by_strides
+
+
+def use_own_rules(graph: Graph) -> None:
+    """Replace the operations for which there is a rule here."""
+    for node in graph.nodes:
+        op, args = node.target, list[Any](node.args)
+        if str(op).startswith("aten._scaled_dot_product_"):  # its seeds have fewer axes
+            node.target = _folded(op, 3)
+        elif op in _POOLS:  # several times faster with the channels last
+            node.target = _folded(op, 4, torch.channels_last)
+        elif op is aten.addmm.default and not node.kwargs and args[0].meta["val"].dim() == 1:
+            node.target = _addmm
+        elif _is_plain_nll(node, aten.nll_loss_forward.default, 0):
+            node.target = _nll_loss
+        elif op is aten._log_softmax_backward_data.default and args[2] in (1, -1):
+            is_direct = _is_plain_nll(args[0], aten.nll_loss_backward.default, 1)
+            if is_direct and args[0].args[1] is args[1] and args[1].meta["val"].dtype == args[3]:
+                node.target, node.args = _cross_entropy_backward, args[0].args
+        elif op in (aten.copy.default, aten.fill.Tensor):
+            node.target = _copy
+        elif op is aten.as_strided.default:
+            node.target = _by_strides(node, _as_strided)
+        elif op is aten.as_strided_scatter.default:
+            node.target = _by_strides(node, _as_strided_scatter)
+        elif op is aten.slice_scatter.default and node.args[4:5] == (sys.maxsize,):
+            node.update_arg(4, None)  # vmap's rule overflows on it
+
+
+def _bag_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _bags: Tensor,
+    _sizes: Tensor,
+    _maxima: Tensor,
+    rows: int,
+    by_frequency: bool,
+    mode: int,
+    _sparse: bool,
+    weights: Tensor | None,
+    padding: int = -1,
+) -> Any:
+    """As an embedding's backward pass, which has factors."""
+    if by_frequency or mode == _MAX:
+        return NotImplemented
+    places = torch.arange(indices.shape[0], device=indices.device)
+    bags = ((places.unsqueeze(1) >= offsets).sum(1) - 1).clamp(max=grad.shape[0] - 1)
+    if mode == _MEAN:
+        sizes = grad.new_zeros(grad.shape[0]).scatter_add(0, bags, (indices != padding).to(grad))
+        grad = grad / sizes.clamp(min=1).unsqueeze(1)
+    each = grad[bags] if weights is None else grad[bags] * weights.unsqueeze(1)
+    return aten.embedding_dense_backward(each, indices, rows, padding, False)
+
+
+REWRITES = {aten._embedding_bag_backward.default: _bag_backward}
+"""Operations that are traced as others."""

@@ -1,0 +1,78 @@
+"""The clipping as a function of its own."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from opake_compile import _torch
+from opake_compile.clipping import models, records
+from opake_compile.clipping.sums import Bound, Sums
+from opake_compile.fronts.parameters import trained
+from opake_compile.fronts.private import ClippedPytree
+from opake_compile.fronts.trees import Tree
+from opake_compile.privacy import checks
+
+
+def clipped_grad(
+    loss: Callable[[Any, Any], Tensor],
+    *,
+    max_grad_norm: float | Sequence[float],
+    normalize_by: float,
+    clipping: str = "flat",
+    physical_batch_size: int | None = None,
+) -> Callable[[Any, Any], ClippedPytree]:
+    """Give `grad(model, batch)`, the sum of the records' clipped gradients over `normalize_by`.
+
+    `batch` is a tree of tensors whose first axis is the records. For a module, the result holds
+    its trained parameters' sums by name. `model` may also be a tree of parameters, and the result
+    is then a tree like it, with `None` for those that are frozen.
+
+    Args:
+        loss: `loss(model, batch)` gives one number. It is given slices `[i : i + 1]` of the batch.
+        max_grad_norm: The bound on a record's gradient; per layer, one for each trained parameter.
+        normalize_by: A public number, such as the expected batch size. Never the actual one.
+        clipping: "flat" or "per_layer".
+        physical_batch_size: The most records that run at once. By default, what fits in memory.
+    """
+    bound, divisor = Bound(max_grad_norm, clipping), checks.positive("normalize_by", normalize_by)
+    clipper = models.clipper_for(loss, physical_batch_size)
+
+    @_torch.outside_torch_compile
+    def grad(model: Any, batch: Any) -> ClippedPytree:
+        tree = None
+        if isinstance(model, nn.Module):
+            model = models.unwrapped(model, None)[0]
+            params = models.trained_parameters(model)
+        else:
+            tree = Tree(model)
+            model, params = _with_leaves_of_its_own(tree, model)
+        bound.check(len(params))
+        groups, sums = records.of_stacked(batch), Sums(list(params.values()))
+        clipper.sum(model, params, groups, sums, bound, divisor, secrets.randbits(63))
+        result: Any = dict(zip(params, sums.totals, strict=True))
+        if tree is not None:
+            result = tree.unflatten([result.get(name) for name in tree.names])
+        return ClippedPytree(result, bound.total / divisor)
+
+    return grad
+
+
+def _with_leaves_of_its_own(tree: Tree, model: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The tree with its trained tensors as parameters, which functional code often detaches."""
+    leaves = tree.flatten(model, "parameters")
+    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    own: dict[int, Tensor] = {}
+    params = {}
+    for at in (places[n] for n in trained([leaves[at] for at in places])):
+        leaf = leaves[at]
+        if id(leaf) not in own:  # a tied one has its sum under its first name
+            is_ready = isinstance(leaf, nn.Parameter) and leaf.requires_grad
+            own[id(leaf)] = params[tree.names[at]] = (
+                leaf if is_ready else nn.Parameter(leaf.detach())
+            )
+    models.check_parameters(params)
+    return tree.unflatten([own.get(id(leaf), leaf) for leaf in leaves]), params

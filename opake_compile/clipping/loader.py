@@ -1,0 +1,180 @@
+"""The plan's batches as a `DataLoader`, whose collator sees one record at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
+
+from opake_compile.clipping import randomness, records
+from opake_compile.clipping.snapshot import held_by
+from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.privacy.ledger import Ledger
+
+_KEPT = (
+    "num_workers pin_memory timeout multiprocessing_context generator prefetch_factor "
+    "persistent_workers"
+)
+
+
+class Batch:
+    """What `make_private`'s loader yields, for `optimizer.step`. Its length is secret."""
+
+    def __init__(self, step: int, ticket: int, groups: list[records.Group]) -> None:
+        self._step, self._ticket, self._groups = step, ticket, groups
+
+    def __len__(self) -> int:
+        return sum(group.count for group in self._groups)
+
+    def __repr__(self) -> str:
+        return f"<the private batch of step {self._step}>"
+
+    def pin_memory(self) -> Batch:
+        """A loader with `pin_memory=True` calls this."""
+        return Batch(self._step, self._ticket, [g.changed(Tensor.pin_memory) for g in self._groups])
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputTypeError(
+            "A private batch cannot be indexed, unpacked or moved, since code that sees several "
+            "records could mix them. Pass it whole to optimizer.step(batch), which moves it to the "
+            "model's device. Such code now goes into the loss(model, batch) that you give to "
+            "make_private, or into the loader's collate_fn. Both are given one record at a time."
+        )
+
+    __getitem__ = __setitem__ = __iter__ = keys = values = items = to = cuda = _refuse
+
+
+def ticket(ledger: Ledger, step: int) -> int:
+    """Equal only for the same draw, which a batch of another run or an earlier load is not."""
+    return ledger.seed(step, "batch", ledger.entries.run)
+
+
+def own_seed(ledger: Ledger, step: int, purpose: str) -> int:
+    """A secret seed of this rank's."""
+    group = ledger.plan.ranks
+    return ledger.seed(step, purpose, 0 if group is None else dist.get_rank(group))
+
+
+class _Draw(NamedTuple):
+    step: int
+    ticket: int
+    seed: int
+    indices: Any
+
+
+class _Draws:
+    """What is left of the current epoch."""
+
+    def __init__(self, ledger: Ledger, epoch: int) -> None:
+        self._ledger, self._epoch = ledger, epoch
+
+    def __len__(self) -> int:
+        return self._epoch
+
+    def __iter__(self) -> Iterator[_Draw]:
+        ledger = self._ledger
+        end = min(ledger.plan.steps, (ledger.steps // self._epoch + 1) * self._epoch)
+        for step in range(ledger.steps, end):
+            seed = own_seed(ledger, step, "data")
+            yield _Draw(step, ticket(ledger, step), seed, ledger.batch(step).numpy())
+
+
+class Records(Dataset[Any]):
+    """The user's data set and collator, as a worker runs them."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate: Callable[[list[Any]], Any] = loader.collate_fn
+        self._start_worker = loader.worker_init_fn
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[index]
+
+    def __getitems__(self, draw: _Draw) -> Batch:
+        return Batch(draw.step, draw.ticket, self.fetch(draw.indices, draw.seed))
+
+    def fetch(self, indices: Any, seed: int) -> list[records.Group]:
+        """These records, with any random transform drawing from the seed."""
+        data: Any = self.dataset
+        while type(data) is Subset:
+            indices = [int(data.indices[at]) for at in indices]
+            data = data.dataset
+        if type(data) is TensorDataset and self._collate is default_collate:
+            chosen = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
+            rows = [tensor.index_select(0, chosen.to(tensor.device)) for tensor in data.tensors]
+            return records.of_stacked(rows)
+        generators = [*randomness.torch_generators(), *randomness.host_generators()]
+        generators += held_by([data, self._collate], randomness.GENERATORS)
+        with randomness.seeded(seed, generators):
+            # One by one, since a data set's own `__getitems__` may transform its rows together.
+            return records.of_rows(map(data.__getitem__, map(int, indices)), self._collate)
+
+    def start_worker(self, number: int) -> None:
+        """The user's `worker_init_fn` expects to find their own data set in the worker's info."""
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        if self._start_worker is not None:
+            self._start_worker(number)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def sizes(loader: DataLoader[Any]) -> tuple[int, int]:
+    """The number of records and the batch size, if the plan's sampling can stand for its own."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        raise InputTypeError(
+            f"make_private takes a plain torch DataLoader; got a {type(loader).__name__}."
+        )
+    data, sampler = loader.dataset, loader.sampler
+    if isinstance(data, Records):
+        raise ConfigurationError(
+            "This loader is make_private's own. Pass the one that it was given."
+        )
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized):
+        raise ConfigurationError(
+            "Sampling needs a data set with a length and an index, and not an iterable one."
+        )
+    if isinstance(sampler, DistributedSampler):
+        raise ConfigurationError(
+            "The plan splits each batch among the ranks. Drop the DistributedSampler, and give "
+            "every rank the whole data set and the batch_size of all ranks together."
+        )
+    is_plain = type(sampler) in (SequentialSampler, RandomSampler) and loader.batch_size
+    if not is_plain or getattr(sampler, "replacement", False) or len(sampler) != len(data):  # type: ignore[arg-type]
+        found = type(sampler if loader.batch_size else loader.batch_sampler or sampler).__name__
+        raise ConfigurationError(
+            f"The plan draws from the whole data set, and would drop the loader's sampler, a "
+            f"{found}. Give it only batch_size=. To train on a part, use torch.utils.data.Subset."
+        )
+    return len(data), int(loader.batch_size or 0)
+
+
+def rebuilt(loader: DataLoader[Any], data: Records, ledger: Ledger, epoch: int) -> DataLoader[Any]:
+    """A loader like this one, over the plan's batches."""
+    settings = {name: getattr(loader, name) for name in _KEPT.split()}
+    return DataLoader(
+        data,
+        batch_sampler=_Draws(ledger, epoch),  # type: ignore[arg-type]
+        collate_fn=_as_it_is,
+        worker_init_fn=data.start_worker,
+        **settings,
+    )

@@ -1,0 +1,76 @@
+"""Drawing from a secret seed, and leaving the generators as they were.
+
+With a public seed, an added record shifts the other records' masks, and so their gradients. A
+generator's later state would also tell how many records drew from it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def _state_of(generator: Any) -> Any:
+    """What `_restore` takes. The modules `random` and `numpy.random` are generators too."""
+    if isinstance(generator, torch.device):
+        return torch.get_device_module(generator).get_rng_state(generator)
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.device):
+        torch.get_device_module(generator).set_rng_state(state, generator)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.device):
+        _restore(generator, torch.Generator(generator).manual_seed(seed).get_state())
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        _restore(generator, type(generator.bit_generator)(seed).state)  # type: ignore[call-arg]
+    else:
+        generator.seed(seed if hasattr(generator, "getstate") else divmod(seed, 2**32))
+
+
+def torch_generators(devices: Iterable[torch.device] = ()) -> list[Any]:
+    """Those that torch's operations draw from on the CPU and on these devices."""
+    return [torch.default_generator, *{device for device in devices if device.type != "cpu"}]
+
+
+def host_generators() -> list[Any]:
+    """Those that Python's and NumPy's functions draw from."""
+    return [random, np.random]
+
+
+def host_states() -> list[Any]:
+    """Their states, in a form that `==` compares."""
+    return [random.getstate(), *(np.asarray(part).tobytes() for part in np.random.get_state())]
+
+
+@contextlib.contextmanager
+def seeded(seed: int, generators: Iterable[Any]) -> Iterator[None]:
+    """Give each generator a seed of its own from this one, and put its state back afterwards."""
+    states = [(g, _state_of(g)) for g in generators if not isinstance(g, random.SystemRandom)]
+    try:
+        for at, (generator, _) in enumerate(states):
+            _seed(generator, (seed + at * 0x9E3779B97F4A7C15) % 2**63)
+        yield
+    finally:
+        for generator, state in reversed(states):
+            _restore(generator, state)

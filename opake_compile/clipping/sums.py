@@ -1,0 +1,173 @@
+"""Scaling each record's gradient to the bound, and adding the records up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from opake_compile import _torch
+from opake_compile.clipping.factors import Factors, Gradients, full_precision
+from opake_compile.errors import ConfigurationError
+from opake_compile.privacy import checks
+
+_ALIGNMENT = 16
+
+
+class Bound:
+    """The one home of `max_grad_norm`, which the clipping and the noise both read.
+
+    Attributes:
+        parts: One bound for a record's whole gradient, or one for each trained parameter.
+    """
+
+    def __init__(self, value: object, clipping: str) -> None:
+        if clipping not in ("flat", "per_layer"):
+            raise ConfigurationError(f"clipping must be 'flat' or 'per_layer'; got {clipping!r}.")
+        self.per_layer = clipping == "per_layer"
+        if not self.per_layer:
+            self.parts = [checks.positive("max_grad_norm", value)]
+        elif isinstance(value, Iterable):
+            self.parts = [checks.positive("Each max_grad_norm", part) for part in value]
+        else:
+            self.parts = []
+
+    def check(self, trained: int) -> None:
+        """Raise unless bounds by layer are as many as the trained parameters."""
+        if self.per_layer and len(self.parts) != trained:
+            raise ConfigurationError(
+                "With clipping='per_layer', max_grad_norm must list a bound for each of the "
+                f"{trained} trained parameters; got {len(self.parts) or 'no list'}."
+            )
+
+    @property
+    def total(self) -> float:
+        """How far one record can move the sum."""
+        return math.hypot(*self.parts)
+
+    def changed_to(self, value: object) -> Bound:
+        """Another bound of this kind. One number for bounds by layer scales them all."""
+        if self.per_layer and not isinstance(value, (list, tuple)):
+            factor = checks.positive("max_grad_norm", value) / self.total
+            value = [part * factor for part in self.parts]
+        other = Bound(value, "per_layer" if self.per_layer else "flat")
+        other.check(len(self.parts))
+        return other
+
+
+def wide_dtype(param: Tensor) -> torch.dtype:
+    """That of a parameter's norms and sums. Rounding a sum to 16 bits would break the bound."""
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+class Sums:
+    """The clipped sum of each parameter, over the groups of records that are added.
+
+    Attributes:
+        totals: Each parameter's sum, over the divisor.
+        buffers: The memory of all sums, in one piece for each device and dtype. The first has a
+            spare element at its end, by which ranks tell each other of a failure.
+    """
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self.kinds = [(p.shape, wide_dtype(p), p.device) for p in params]
+        ends: dict[tuple[torch.dtype, torch.device], int] = {}
+        starts = []
+        for shape, dtype, device in self.kinds:
+            starts.append(ends.get((dtype, device), 0))
+            ends[dtype, device] = starts[-1] + -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT
+        memory = {key: torch.zeros(n + 1, dtype=key[0], device=key[1]) for key, n in ends.items()}
+        self.buffers = list(memory.values())
+        self._flat = [
+            memory[dtype, device][start : start + shape.numel()]
+            for (shape, dtype, device), start in zip(self.kinds, starts, strict=True)
+        ]
+        self.totals = [flat.view(p.shape) for flat, p in zip(self._flat, params, strict=True)]
+        self._held: dict[int, list[tuple[Factors, Tensor]]] = {}
+        self.reached: set[int] = set()
+
+    def start(self, bound: Bound, divisor: float) -> None:
+        """Begin from zero."""
+        self._held, self.reached, self._divisor = {}, set(), divisor
+        self._bounds = bound.parts
+        self._per_layer = bound.per_layer
+
+    def add(self, gradients: dict[int, Gradients]) -> None:
+        """Clip a group's gradients, which are given by their parameters' places, and take them.
+
+        Factors wait for `flush`, so that small groups do not each sweep every weight.
+        """
+        if not gradients:
+            return
+        with full_precision(), _torch.without_autocast():
+            for at, scales in zip(list(gradients), self._scales(gradients), strict=True):
+                parts, total = gradients.pop(at).parts, self._flat[at]
+                scales = scales.to(total)
+                if isinstance(parts, Tensor):
+                    rows = parts.reshape(len(scales), -1).nan_to_num(0, 0, 0)
+                    total.addmv_(rows.T, scales, beta=self._keeps(at))
+                else:
+                    self._held.setdefault(at, []).extend((part, scales) for part in parts)
+
+    def _scales(self, gradients: dict[int, Gradients]) -> Sequence[Tensor]:
+        """For each parameter, each record's factor. It is 0 if its gradient is not finite."""
+        device = self.buffers[0].device
+        squares = torch.stack([each.squares.to(device) for each in gradients.values()])
+        whole = squares.sum(0)
+        if not self._per_layer:
+            scales = whole.rsqrt_().mul_(self._bounds[0] / self._divisor)
+            return [scales.clamp_(max=1 / self._divisor).nan_to_num_(0)] * len(gradients)
+        scales = squares.rsqrt_()
+        rows = scales.unbind()
+        for at, row in zip(gradients, rows, strict=True):
+            row.mul_(self._bounds[at])
+        scales.clamp_(max=1).div_(self._divisor).masked_fill_(~whole.isfinite(), 0)
+        return rows
+
+    def _keeps(self, at: int) -> int:
+        """Whether a sum has begun, as the factor on what its memory holds."""
+        has_begun = at in self.reached
+        self.reached.add(at)
+        return int(has_begun)
+
+    def flush(self) -> None:
+        """Multiply out the factors that are waiting, in one matmul for each weight."""
+        with full_precision(), _torch.without_autocast():
+            while self._held:
+                at, held = self._held.popitem()
+                for is_lookup in (False, True):
+                    if some := [pair for pair in held if pair[0].is_lookup == is_lookup]:
+                        self._add_factors(at, some)
+
+    def _add_factors(self, at: int, held: list[tuple[Factors, Tensor]]) -> None:
+        parts = [part for part, _ in held]
+        scales = [each.view(-1, 1, 1) for _, each in held]
+        lefts, rights = zip(*parts, strict=True)
+        total = self._flat[at].view(-1, rights[0].shape[2])
+        if parts[0].is_lookup:
+            indices = torch.cat([left.flatten() for left in lefts])
+            total = total if self._keeps(at) else total.zero_()
+            total.index_add_(0, indices, _rows(rights, scales))
+        elif lefts[0].shape[2] < rights[0].shape[2]:
+            total.addmm_(_rows(lefts, scales).T, _rows(rights), beta=self._keeps(at))
+        else:
+            total.addmm_(_rows(lefts).T, _rows(rights, scales), beta=self._keeps(at))
+
+    def finish(self) -> None:
+        """Complete the sums, with zeros for a parameter that no record reached."""
+        self.flush()
+        for at, total in enumerate(self.totals):
+            if at not in self.reached:
+                total.zero_()
+
+
+def _rows(factors: Sequence[Tensor], scales: Sequence[Tensor] = ()) -> Tensor:
+    """All records' rows as one matrix, and finite, since a scale of 0 leaves a NaN as it is."""
+    if scales:
+        factors = [factor * scale for factor, scale in zip(factors, scales, strict=True)]
+    if len(factors) > 1:
+        return torch.cat([factor.flatten(0, 1) for factor in factors]).nan_to_num_(0, 0, 0)
+    clean = factors[0].nan_to_num_(0, 0, 0) if scales else factors[0].nan_to_num(0, 0, 0)
+    return clean.flatten(0, 1)

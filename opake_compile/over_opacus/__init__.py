@@ -1,1 +1,0 @@
-"""`oc.make_private`: Opacus's per-example clipping, held to its bound, before the private step."""
