@@ -15,10 +15,10 @@ ARCH ?= x86_64
 OFFLINE := $(wildcard $(WHEELS)/*.whl)
 GPU_VENV := $(if $(OFFLINE),.venv-offline,$(VENV))
 # pip cannot leave one dependency out, so whatever needs torch is fetched without its own.
-NEED_TORCH := torchopt $(patsubst %,opake-%==0.16.1,base engine accounting optimizers dpsgd dpftrl)
+NEED_TORCH := torchopt accelerate peft $(patsubst %,opake-%==0.16.1,base engine accounting optimizers dpsgd dpftrl)
 # SciPy 1.18 would refuse a machine's NumPy 1.26.
 NEED_NO_TORCH := optree graphviz cryptography dp-accounting "scipy<1.18" \
-	hypothesis psutil pytest pytest-timeout pytest-xdist
+	transformers hypothesis psutil pytest pytest-timeout pytest-xdist
 DOWNLOAD := $(PYTHON) -m pip download --quiet --dest $(WHEELS).part --only-binary :all: \
 	--python-version $(PYTHON_VERSION) \
 	$(patsubst %,--platform manylinux%_$(ARCH),_2_28 _2_17 2014)
@@ -48,7 +48,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-demo
+bench: $(VENV)/has-dev
 	$(BIN)/python -m bench $(ARGS)
 
 wheels:
@@ -60,10 +60,12 @@ wheels:
 	du -sh $(WHEELS)
 
 test-gpu: $(GPU_VENV)/has-$(if $(OFFLINE),wheels,dev)
-	$(GPU_VENV)/bin/python -m pytest -q -n $(JOBS) --maxprocesses 8 --device $(DEVICE) tests/test_table.py tests/test_cuda.py $(ARGS)
+	$(GPU_VENV)/bin/python -m pytest -q -n $(JOBS) --maxprocesses 8 --device $(DEVICE) tests/test_table.py tests/test_cuda.py \
+		tests/test_clipping.py tests/test_stock_models.py $(ARGS)
 
-bench-gpu: $(GPU_VENV)/has-$(if $(OFFLINE),wheels,demo)
+bench-gpu: $(GPU_VENV)/has-$(if $(OFFLINE),wheels,dev)
 	$(GPU_VENV)/bin/python -m bench adamw --device $(DEVICE) --models gpt2 lora gpt-1b --seconds 2 $(ARGS)
+	$(GPU_VENV)/bin/python -m bench private whole_step step_memory --device $(DEVICE) --seconds 2 --peers $(ARGS)
 
 # --system-site-packages would miss a torch that is itself in a venv, so a .pth file names the
 # folders. It is read last, and so what is installed here comes first.

@@ -13,6 +13,7 @@ from bench import eight_bit
 from bench.contenders import PEERS
 from bench.harness import Job
 from bench.suites import RULES, SUITES
+from bench.tasks import TASKS
 from opake_compile.cli.models import MODELS
 
 
@@ -20,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--models", nargs="+", choices=MODELS)
+    parser.add_argument("--models", nargs="+", choices=sorted({*MODELS, *TASKS}))
     parser.add_argument("--peers", nargs="*", choices=[*PEERS, *eight_bit.PEERS], default=["opake"])
     parser.add_argument("--rules", nargs="+", choices=RULES, default=[], help="for the rules suite")
     parser.add_argument("--seconds", type=float, default=6.0, help="least time for each table")

@@ -10,7 +10,7 @@ import opake.optimizers
 import torch
 
 import opake_compile as oc
-from bench import accuracy, cold, eight_bit, leaves, private, published, sharded, whole_step
+from bench import accuracy, cold, eight_bit, leaves, private, published, sharded, tasks, whole_step
 from bench.contenders import (
     CORRECTED,
     FUSED,
@@ -139,7 +139,9 @@ SUITES: dict[str, tuple[Callable[[Job], None], tuple[str, ...]]] = {
     "compile": (cold.run, ("lora",)),
     "private": (private.run, ("gpt2", "lora")),
     "bands": (private.run_bands, ("gpt2",)),
-    "whole_step": (whole_step.run, ("minilm",)),
+    "whole_step": (whole_step.run, tuple(tasks.TASKS)),
+    "step_memory": (whole_step.run_memory, ("minilm",)),
+    "first_step": (whole_step.run_first, ("distilgpt2",)),
     "accuracy": (accuracy.run, ("fashion-mnist",)),
     "muon": (published.run_muon, ("gpt2",)),
     "prodigy": (published.run_prodigy, ("resnet50",)),

@@ -1,67 +1,198 @@
-"""A whole private step of MiniLM's shapes with ghost clipping, beside Opacus's."""
+"""A whole private step (loader, clipping, noise and AdamW) over an ordinary one."""
 
 from __future__ import annotations
 
-import copy
+import functools
+import itertools
+import os
+import tempfile
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
 
 import opake_compile as oc
+from bench import tasks
 from bench.harness import Job
+from bench.tasks import Task
 
-TOKENS = 32
-
-
-def _minilm() -> torch.nn.Module:
-    import transformers
-
-    config = transformers.BertConfig(
-        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
-    )
-    return transformers.BertForSequenceClassification(config).train()
+Step = Callable[[], Any]
+Draws = Sequence[list[int]]
+PLAN: dict[str, Any] = {"noise_multiplier": 1.0, "delta": 1e-6, "steps": 10_000}
+_TURN = 0.05  # seconds that a contender steps for, so that it does not pay for another's cache
 
 
-def _stepper(device: torch.device, *private: Any) -> Callable[[], None]:
-    model, optimizer, criterion, loader = private
+def _trained(model: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: param for name, param in model.named_parameters() if param.requires_grad}
+
+
+def _batches(task: Task, draws: Draws) -> Iterator[list[Tensor]]:
+    """An ordinary loader over these records."""
+    device = next(task.model.parameters()).device
+    for batch in DataLoader(task.data, batch_sampler=draws, collate_fn=task.collate):
+        yield [part.to(device) for part in batch]
+
+
+def _ordinary(task: Task, draws: Draws) -> Step:
+    optimizer = torch.optim.AdamW(_trained(task.model).values(), 1e-5, fused=True)
+    batches = _batches(task, draws)
 
     def step() -> None:
-        tokens, labels = (part.to(device) for part in next(iter(loader)))
-        positions = torch.arange(TOKENS, device=device).repeat(len(tokens), 1)
-        optimizer.zero_grad()
-        output = model(tokens, position_ids=positions, token_type_ids=torch.zeros_like(tokens))
-        criterion(output.logits, labels).backward()
+        task.loss(task.model, next(batches)).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
     return step
 
 
-def run(job: Job) -> None:
-    """The loader, both backward passes, the noise and AdamW, for batches of 16 and of 128."""
+def _ours(task: Task, _: Draws = (), **options: Any) -> Step:
+    """With the key of `_draws`, its own loader draws the records that the peers are given."""
+    given = DataLoader(task.data, task.batch_size, collate_fn=task.collate)
+    options |= PLAN | {"loss": task.loss, "max_grad_norm": 1.0, "key": 0}
+    _model, optimizer, loader = oc.make_private(
+        task.model, oc.optimizers.adamw(1e-5), given, **options
+    )
+    batches = iter(loader)
+    return lambda: optimizer.step(next(batches))
+
+
+def _plan(task: Task) -> oc.privacy.Plan:
+    return oc.privacy.plan(records=len(task.data), batch_size=task.batch_size, **PLAN)
+
+
+def _draws(task: Task, steps: int) -> Draws:
+    rule = oc.optimizers.sgd(1.0, privacy=_plan(task), key=0, backend="eager")
+    optimizer, draws = oc.compile(rule, [torch.zeros(1)]), []
+    for indices in itertools.islice(optimizer.batches(), steps):
+        draws.append(indices.tolist() or [0])
+        optimizer.step(grads=[None], max_norm=1.0)
+    return draws
+
+
+def _opacus(mode: str, task: Task, draws: Draws) -> Step:
     import opacus
 
-    warnings.filterwarnings("ignore", "Secure RNG turned off")
-    for batch in (16, 128):
-        # The batch is the whole data set, so both sides draw exactly this many records.
-        data = TensorDataset(torch.randint(30_000, (batch, TOKENS)), torch.randint(2, (batch,)))
-        model, loader = _minilm().to(job.device), DataLoader(data, batch)
-        twin = copy.deepcopy(model)
-        shared = {"max_grad_norm": 1.0, "noise_multiplier": 1.0, "grad_sample_mode": "ghost"}
-        ours = oc.make_private(
-            model, oc.optimizers.adamw(1e-5), loader, epochs=10_000, delta=1e-5, **shared
+    criterion = functools.partial(task.criterion)
+    vars(criterion)["reduction"] = "mean"
+    model, optimizer, *ghost, _ = opacus.PrivacyEngine().make_private(
+        module=task.model,
+        optimizer=torch.optim.AdamW(_trained(task.model).values(), 1e-5, fused=True),
+        data_loader=DataLoader(task.data, task.batch_size),
+        criterion=criterion,
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        grad_sample_mode=mode,
+    )
+    batches = _batches(task, draws)
+
+    def step() -> None:
+        inputs, labels = next(batches)
+        logits = task.logits(model, inputs)
+        (ghost[0](logits, labels) if ghost else criterion(logits, labels).mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _opake(task: Task, draws: Draws) -> Step:
+    """Its `clipped_grad`, and then our noise and AdamW, which are faster than its own."""
+    from opake.dpsgd.clipping import clipped_grad
+
+    def loss(params: dict[str, Tensor], *record: Tensor) -> Tensor:
+        def model(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(task.model, params, args, kwargs)
+
+        return task.loss(model, [part.unsqueeze(0) for part in record])
+
+    params = {name: param.detach() for name, param in _trained(task.model).items()}
+    options = {"clipping_norm": 1.0, "normalize_by": task.batch_size, "batch_argnums": (1, 2)}
+    (clip, state), batches = clipped_grad(loss, **options), _batches(task, draws)
+    optimizer = oc.compile(oc.optimizers.adamw(1e-5, privacy=_plan(task)), params)
+    return lambda: optimizer.step(grads=clip(params, *next(batches), state=state)[0])
+
+
+CONTENDERS: dict[str, Callable[[Task, Draws], Step]] = {
+    "make_private": _ours,
+    "Opacus, hooks": functools.partial(_opacus, "hooks"),
+    "Opacus, ghost": functools.partial(_opacus, "ghost"),
+    "Opake's clipped_grad": _opake,
+}
+
+
+def _task(job: Job, make: Callable[[], Task] | None = None) -> Task:
+    warnings.simplefilter("ignore")  # of the key, and Opacus's of its noise
+    torch.manual_seed(0)
+    task = (make or tasks.TASKS[job.model])()
+    return task._replace(model=task.model.to(job.device))
+
+
+def _seconds(job: Job, step: Step, times: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
+        step()
+    if job.device.type == "cuda":
+        torch.cuda.synchronize(job.device)
+    return time.perf_counter() - start
+
+
+def _ratio(job: Job, name: str, draws: Draws) -> None:
+    """Both take turns on the same batches, so the ratio of their times is that for a record."""
+    steps = [CONTENDERS[name](_task(job), draws), _ordinary(_task(job), draws)]
+    for step in steps:
+        _seconds(job, step, 2)
+    turn = max(1, int(_TURN / max(_seconds(job, step) for step in steps)))
+    totals, taken, start = [0.0, 0.0], 0, time.perf_counter()
+    while taken < 5 or (
+        time.perf_counter() - start < job.seconds and taken + turn + 3 < len(draws)
+    ):
+        totals = [
+            total + _seconds(job, step, turn) for total, step in zip(totals, steps, strict=True)
+        ]
+        taken += turn
+    own, ordinary = (total / taken * 1e3 for total in totals)
+    text = f"{own:9.2f} ms  ×{own / ordinary:.2f} of {ordinary:.2f} ms, over {taken} steps"
+    job.report(name, text, ms=own, ratio=own / ordinary)
+
+
+def run(job: Job) -> None:
+    """Each contender beside an ordinary step with fused AdamW."""
+    draws = _draws(_task(job), 3000)
+    for name in CONTENDERS if job.peers else ["make_private"]:
+        try:
+            _ratio(job, name, draws)
+        except Exception as error:
+            if name == "make_private":
+                raise
+            job.report(name, f"  does not run: {' '.join(str(error).split())[:90]}")
+
+
+def run_memory(job: Job) -> None:
+    """The peak of MiniLM at 16 × 128 beyond weights and optimizer state, with the gradients."""
+
+    def peak(records: int, make: Callable[[Task], Step], holds_sums: bool) -> float:
+        task = _task(job, lambda: tasks.minilm(128))
+        step = make(task._replace(data=Subset(task.data, range(records)), batch_size=records))
+        step()
+        sums = sum(param.nbytes for param in task.model.parameters()) * holds_sums
+        return (job.peak_growth(step) + sums) / 1e6
+
+    ordinary = peak(16, lambda task: _ordinary(task, [list(range(16))] * 2), False)
+    job.report("ordinary, 16 records", f"{ordinary:9.0f} MB", mb=ordinary)
+    for records in (16, 160):
+        own = peak(records, functools.partial(_ours, physical_batch_size=16), True)
+        job.report(
+            f"make_private, {records} records", f"{own:9.0f} MB  ×{own / ordinary:.2f}", mb=own
         )
-        theirs = opacus.PrivacyEngine().make_private(
-            module=twin,
-            optimizer=torch.optim.AdamW(twin.parameters(), 1e-5),
-            data_loader=loader,
-            **shared,
-        )
-        job.race(
-            {
-                f"make_private, batch {batch}": _stepper(job.device, *ours),
-                f"Opacus and AdamW, batch {batch}": _stepper(job.device, *theirs),
-            }
-        )
+
+
+def run_first(job: Job) -> None:
+    """The first step with an empty cache, which captures the loss and compiles the optimizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+        seconds = _seconds(job, _ours(_task(job)))
+    job.report("first step", f"{seconds:9.1f} s", seconds=seconds)
