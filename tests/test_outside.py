@@ -130,6 +130,23 @@ def test_a_draw_that_would_become_a_constant_is_refused(draw):
         moves(InPlace(noisy(**EAGER), [torch.zeros(3)]))
 
 
+def scaling(read):
+    def scaled(graph):
+        graph.replace(graph.directions[0], lambda u: u * read())
+
+    return InPlace(oc.optimizers.sgd(1.0, passes=[scaled], **EAGER), [torch.zeros(3)])
+
+
+def test_a_pass_is_held_to_the_same():
+    read, write = places()["dict"]
+    assert moves(run := scaling(read)) == 1
+    write(2.0)
+    assert moves(run) == 2
+    for draw in ("numpy", "torch", "secrets"):
+        with pytest.raises(oc.RuleError, match="oc.gaussian"):
+            moves(scaling(DRAWS[draw]))
+
+
 def test_a_draw_from_a_fixed_seed_is_a_constant():
     @oc.rule
     def seeded(g, p, state):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -24,8 +25,9 @@ from opake_compile.graph.source import rule_error
 from opake_compile.graph.spec import Shape, ShapeUse, Target, spec_of
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
+from opake_compile.tracing.outside import outside_of
 from opake_compile.tracing.recipe import Hypers, Recipe
-from opake_compile.tracing.tracer import blaming_the_user, trace
+from opake_compile.tracing.tracer import blaming_the_user, trace, without_randomness
 
 Observer = Callable[[str, RuleGraph], None]
 
@@ -52,7 +54,8 @@ def _run_passes(recipe: Recipe, graph: RuleGraph, observe: Observer | None = Non
     for graph_pass in (*recipe.options.passes, *PASSES):
         name = getattr(graph_pass, "__name__", type(graph_pass).__name__)
         graph.in_users_pass = graph_pass not in PASSES
-        with blaming_the_user(f"The pass {name}"):
+        guard = without_randomness() if graph.in_users_pass else contextlib.nullcontext()
+        with guard, blaming_the_user(f"The pass {name}"):
             graph_pass(graph)
         graph.release_frames()
         graph.check()
@@ -182,7 +185,11 @@ class Program:
 
 def _branches(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[Program]:
     """A program for each branch. They have the same state, and all or none need whole leaves."""
-    graphs = [_run_passes(recipe, graph) for graph in trace(recipe, hypers, shape, target)]
+
+    def built() -> list[RuleGraph]:
+        return [_run_passes(recipe, graph) for graph in trace(recipe, hypers, shape, target)]
+
+    graphs = outside_of(recipe).checked(built) if recipe.options.passes else built()
     if len({graph.needs_whole_leaf for graph in graphs}) > 1:
         whole = replace(target, sharded_axes=frozenset())
         graphs = [_run_passes(recipe, graph) for graph in trace(recipe, hypers, shape, whole)]

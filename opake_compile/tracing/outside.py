@@ -214,7 +214,7 @@ class Outside:
     def __init__(self, recipe: Recipe) -> None:
         code = recipe.function.__code__
         self._rule, self._line = recipe.name, Line(code.co_filename, code.co_firstlineno)
-        self._roots = dict(_roots(recipe))
+        self._roots = dict(_roots(recipe), passes=recipe.options.passes)
         self._version = 0
         self._own: set[str] = set()  # what the rule itself changes, such as a log
         self._look()

@@ -69,6 +69,11 @@ def _refuse_randomness(operation: str) -> None:
     )
 
 
+def without_randomness() -> contextlib.AbstractContextManager[None]:
+    """Refuse any draw from torch's generators."""
+    return _torch.intercept_randomness(_refuse_randomness)
+
+
 @contextlib.contextmanager
 def blaming_the_user(what: str) -> Iterator[None]:
     """Turn whatever the user's code raises into a `RuleError` that quotes its line."""
@@ -90,7 +95,7 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
     try:
         with (
             traceable_python(outside_of(recipe).namespaces),
-            _torch.intercept_randomness(_refuse_randomness),
+            without_randomness(),
             blaming_the_user("The rule"),
         ):
             traced = _with_inputs(graph, recipe, hypers)
