@@ -78,7 +78,7 @@ def equal(first: Any, second: Any) -> bool:
         is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
         return is_alike and bool(((first == second) | (first != first)).all())
     if isinstance(first, (np.ndarray, np.generic)):
-        return first.shape == second.shape and first.tobytes() == second.tobytes()
+        return bool(first.shape == second.shape and first.tobytes() == second.tobytes())
     if isinstance(first, (tuple, list)):
         return len(first) == len(second) and all(map(equal, first, second))
     return type(first) not in _PLAIN or bool(first == second)

@@ -15,6 +15,7 @@ _OF_THE_RULE = {
     "grad": "the gradient",
     "param": "the parameter",
     "step": "the parameter's step, counted from 1",
+    "new": "whether this step starts the state",
     "size": "the length of this axis of the parameter",
     "constant": "a tensor that the rule holds",
     "foreign": "the update from another library's transformation",
