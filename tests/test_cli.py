@@ -88,6 +88,15 @@ def test_explain_a_file_for_cuda_shows_progress(run, monkeypatch, tmp_path):
     )
 
 
+def test_a_progress_line_has_the_stage_its_steps_and_its_sizes(run, monkeypatch, tmp_path):
+    monkeypatch.setattr("opake_compile.backends.cache.folder", lambda: tmp_path / "empty cache")
+    monkeypatch.setattr("opake_compile.backends.lowering._CODE", {})
+    assert run("explain", "faulty.py:late")[2].splitlines() == [
+        f"Compiling late in float32, stage 1 of 1 (writes), when t {sign} after, for n = any…"
+        for sign in "≤>"
+    ]
+
+
 def test_explain_a_hugging_face_model_under_a_wrapper(run):
     status, out, _ = run(
         "explain",

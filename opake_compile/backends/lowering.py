@@ -114,7 +114,9 @@ def _code(
         def write() -> bytes:
             from opake_compile._torch.codegen import write_code
 
-            _log.info("Compiling %s%s", kernel.name, f" for {fixed}" if fixed else "")
+            sizes = [f"{name} = {fixed.get(name, 'any')}" for name in sorted({*fixed, *hints})]
+            sizes += [f"over {SHORT_ROW:,} elements"] * (not is_short)
+            _log.info("Compiling %s, for %s", kernel.name, ", ".join(sizes) or "one number")
             operands = [([fixed.get(str(n), n) for n in o.dims], o.dtype) for o in kernel.operands]
             try:
                 written = write_code(

@@ -135,7 +135,8 @@ class Kernel:
         self._blocks = next((spec for spec in map(spec_of, stage.inputs) if spec.blocks_of), None)
         self._known: Sizes = {}
         self.axes: dict[str, int] = {}
-        self.name = f"a stage that {'writes' if stage.writes else 'reads'}"
+        when = f", when {program.condition}" if program.condition else ""
+        self.name = program.title(program.stages.index(stage)) + when
         self.text = stage.module.code.strip()
         self.operands = [
             Operand((max(len(program.scalars), 1),), program.target.dtype),
