@@ -422,3 +422,71 @@ def test_bad_input_is_refused(loss, batch, text):
 def test_class_weights_act_in_a_sum():
     weights = torch.tensor([0.01, 0.02, 5.0])
     check(mlp(), lambda m, b: F.cross_entropy(m(b[0]), b[1], weights, reduction="sum"), points(8))
+
+
+def wavy(model, batch):
+    return model(batch[0]).sin().sum()
+
+
+def masking(model, batch):
+    scores = model(batch[0])
+    scores[scores < 0] = 0.5
+    return scores.square().sum()
+
+
+def by_strides(model, batch):
+    return model(batch[0])[0].t().contiguous().as_strided((5, 6), (3, 1)).cumsum(1).sin().sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        masking,
+        by_strides,
+        lambda m, b: (m(b[0]) * F.one_hot(b[1], 6)).sum(),
+        lambda m, b: F.group_norm(m(b[0]).mT, 2).sin().sum(),
+        lambda m, b: F.cross_entropy(m(b[0]).mT, b[1], torch.arange(1.0, 7.0)),
+    ],
+)
+def test_operations_that_vmap_lacks_or_lays_out_otherwise_are_captured(loss):
+    check(nn.Linear(4, 6), loss, (torch.randn(4, 3, 4), torch.randint(6, (4, 3))))
+
+
+def test_strided_convolutions_take_any_length():
+    model, clipped = nn.Sequential(nn.Conv1d(2, 3, 3, 2), nn.Conv1d(3, 3, 3, 2)), clipper(wavy)
+    for length in (15, 18, 25):
+        batch = (torch.randn(3, 2, length),)
+        with route(True):
+            assert error(clipped(model, batch), by_definition(model, wavy, slices(batch))) < 1e-4
+
+
+def test_a_later_hook_and_a_scheduled_setting_are_followed():
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], label_smoothing=model.smoothing)
+
+    model, batch, clipped = mlp(), points(4), clipper(loss)
+    for model.smoothing in (0.1, 0.2):
+        for _ in range(2):
+            with route(True):
+                assert (
+                    error(clipped(model, batch), by_definition(model, loss, slices(batch))) < 1e-4
+                )
+            model[1].register_forward_hook(lambda module, args, out: -3 * out)
+
+
+DRAWS = {
+    "rsample": lambda model: torch.distributions.Normal(torch.zeros(8), 1.0).rsample(),
+    "in place": lambda model: torch.empty(8).uniform_(),
+    "gumbel": lambda model: F.gumbel_softmax(torch.zeros(8), dim=0),
+    "bernoulli": lambda model: torch.full((8, 30), 0.5).bernoulli() @ 0.5 ** torch.arange(30),
+    "python": lambda model: torch.full((8,), model.generator.random()),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_that_reads_nothing_of_the_record_is_still_its_own(name):
+    model, draw = nn.Linear(8, 1, bias=False), DRAWS[name]
+    model.generator = random.Random(0)
+    with route(name != "python"):
+        draws = clipper(lambda model, x: model(x).sum() * draw(model)[0], 50.0)(model, torch.eye(8))
+    assert len(draws.unique()) == 8

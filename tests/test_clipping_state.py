@@ -1,6 +1,7 @@
 """Nothing passes from one record to the next: it is put back, or the loss is refused."""
 
 import copy
+import dataclasses
 import types
 from unittest import mock
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import default_collate
 
 from clipping_tools import (
     BOUND,
@@ -143,6 +145,20 @@ def counter(self, x):
     return x * self.kept
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    mean: float = 0.0
+
+
+def far_down(self, x):
+    self.kept.a.b.c.mean = self.kept.a.b.c.mean / 2 + x.detach().mean()
+    return x
+
+
+def nested(*names):
+    return types.SimpleNamespace(**{names[0]: nested(*names[1:]) if names[1:] else 0.0})
+
+
 def memory_bank(self, x):
     self.kept.append(x.detach())
     return x - torch.cat(self.kept).mean()
@@ -161,6 +177,8 @@ def in_a_config(self, x):
         (running_float, 0.0),
         (counter, 0),
         (memory_bank, []),
+        (in_a_config, Slotted()),
+        (far_down, nested("a", "b", "c", "mean")),
         (in_a_config, types.SimpleNamespace(mean=0.0)),
     ],
 )
@@ -253,12 +271,12 @@ def test_dynamic_rope_and_a_config_that_settles_are_put_back():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     config = hf.LlamaConfig(**TEXT, max_position_embeddings=4, rope_parameters=rope, pad_token_id=0)
     model = hf.LlamaForSequenceClassification(config)
-    data = [(torch.randint(3, 50, (n,)), n % 2) for n in (30, 9, 6, 3) * 2]
+    data = [(torch.randint(3, 50, (n,)), n % 2, torch.arange(n)) for n in (30, 9, 6, 3) * 2]
 
     def loss(model, batch):
-        return model(input_ids=batch[0], labels=batch[1]).loss
+        return model(input_ids=batch[0], labels=batch[1], position_ids=batch[2]).loss
 
-    records = [(tokens[None], torch.tensor([label])) for tokens, label in data[:4]]
+    records = [default_collate([row]) for row in data[:4]]
     wanted = sum(by_definition(copy.deepcopy(model), loss, [record]) for record in records)
     table = model.model.rotary_emb.inv_freq
     assert error(stepped_sum(model, data, loss, range(4)), wanted) < 1e-3
@@ -296,3 +314,32 @@ def test_what_a_captured_loss_logs_is_dropped_with_a_warning():
     with pytest.warns(UserWarning, match="outside the model"):
         got = clipper(loss)(mlp(), points(4))
     assert seen == [] and error(got, by_definition(mlp(), classify, slices(points(4)))) < 1e-5
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+def test_what_a_layers_class_holds_or_names_is_put_back(routed):
+    class Layer(nn.Linear):
+        seen, table = [], None
+
+        def forward(self, x):
+            self.seen.append(x)
+            if self.table is None:
+                self.table = np.ones(5, np.float32)
+            return super().forward(x * torch.from_numpy(self.table) * float(GENERATOR.random()))
+
+    model, before = Layer(5, 3), GENERATOR.bit_generator.state
+    assert clipper(routed(classify))(model, points(4)).any()
+    assert Layer.seen == [] and model.table is None and GENERATOR.bit_generator.state == before
+
+
+def test_a_backward_pass_inside_the_loss_leaves_no_gradient():
+    def adversarial(model, batch):
+        x = batch[0].clone().requires_grad_()
+        classify(model, (x, batch[1])).backward()
+        return classify(model, (x.detach() + 0.1 * x.grad.sign(), batch[1]))
+
+    got = clipper(adversarial)(model := mlp(), points(4))
+    assert all(param.grad is None for param in model.parameters())
+    assert error(got, by_definition(model, adversarial, slices(points(4)))) < 1e-5

@@ -89,6 +89,13 @@ def mixup(rows):
     return 0.5 * x + 0.5 * x.flip(0), y
 
 
+BUFFER = torch.zeros(1, 5)
+
+
+def into_one_buffer(rows):
+    return torch.stack([x for x, _ in rows], out=BUFFER), torch.stack([y for _, y in rows])
+
+
 def of_names(model, batch):
     return classify(model, (batch["x"], batch["y"]))
 
@@ -101,6 +108,7 @@ FORMS = {
         None,
         of_names,
     ),
+    "one buffer": (list, into_one_buffer, classify),
     "mixup": (list, mixup, classify),
     "dataclass": (list, lambda r: Pair(*default_collate(r)), lambda m, b: classify(m, (b.x, b.y))),
     "mapping": (
@@ -302,6 +310,19 @@ def test_all_randomness_comes_from_the_secret_and_leaves_the_generators_alone():
         assert first_batch(None).equal(first_batch(None))
 
 
+def test_a_generator_that_a_collator_makes_late_is_seeded_from_the_secret():
+    class Collator:
+        def __call__(self, rows):
+            generator = vars(self).setdefault("generator", np.random.default_rng(7))
+            return torch.tensor([generator.random()])
+
+    def first(key):
+        with drawing(range(4)):
+            return next(iter(private(key=key, loader={"collate_fn": Collator()})[2]))._groups[0]
+
+    assert (first(1).tensors[0] != first(2).tensors[0]).all()
+
+
 def double_the_jitter(_):
     get_worker_info().dataset.scale = 2.0
 
@@ -440,3 +461,15 @@ def test_explain_shows_the_clipping_and_nothing_of_a_record():
 def test_explain_says_that_a_loss_runs_by_the_definition():
     report = report_on(7, 2, lambda model, x: model(x).sum() * x.max().item())
     assert report.clipping.route == "by the definition" and ".item()" in report.clipping.reason
+
+
+def test_explain_does_not_tell_which_path_the_records_took():
+    def summary(indices):
+        heads = nn.ModuleDict({task: nn.Linear(5, 2) for task in "ab"})
+        data = [(torch.randn(5), task) for task in "ab" * 4]
+        run = private(heads, data, lambda model, b: model[b[1][0]](b[0]).sum(), size=2)
+        with drawing(indices):
+            train(*run, 1)
+        return oc.explain(run[1]).clipping
+
+    assert summary([0, 2]) == summary([1]) == summary([0, 1])

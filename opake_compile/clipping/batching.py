@@ -16,6 +16,7 @@ from opake_compile.errors import NotCaptured
 
 aten = torch.ops.aten
 _MEAN, _MAX = 1, 2
+_FILLS = (aten.normal_functional.default, aten.uniform.default, aten.exponential.default)
 _POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 
 
@@ -141,7 +142,7 @@ def _strides(order: Sequence[int], base: Tensor) -> list[int]:
 
 def _by_strides(node: Node, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Strides refer to a record's memory in the trace, and under `vmap` it may lie otherwise."""
-    traced = node.all_input_nodes[0].meta["val"]
+    traced = node.meta["base"]
     order = sorted(range(traced.dim()), key=lambda axis: -size_hint(traced.stride(axis)))
     pairs = zip(traced.shape, traced.stride(), _strides(order, traced), strict=True)
     is_whole = all(size_hint(n) == 1 or size_hint(a) == size_hint(b) for n, a, b in pairs)
@@ -155,12 +156,68 @@ def _by_strides(node: Node, function: Callable[..., Tensor]) -> Callable[..., Te
     return by_strides
 
 
+def _each_its_own(op: Any) -> Callable[..., Any]:
+    """On a tensor that all records share, a random operation would draw once for them all."""
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        with Outside() as outside:
+            given = [outside.stacked(x).contiguous() if torch.is_tensor(x) else x for x in args]
+            if op in _FILLS:
+                return outside.each(op(*given, **kwargs))
+            given = [outside.each(x) if torch.is_tensor(x) else x for x in given]
+        return op(*given, **kwargs)
+
+    return draw
+
+
+def _assert(condition: Tensor, message: str) -> None:
+    with Outside() as outside:
+        aten._assert_async.msg(outside.stacked(condition).all(), message)
+
+
+def _size(value: Tensor, axis: int) -> int:
+    return value.shape[axis]
+
+
+def _is_masked_fill(node: Any) -> bool:
+    if node.target is not aten.index_put.default or any(node.args[3:]):
+        return False
+    masks, value = node.args[1], node.args[2].meta["val"]
+    return len(masks) == 1 and masks[0].meta["val"].dtype == torch.bool and value.dim() == 0
+
+
+def _masked_fill(base: Tensor, masks: Sequence[Tensor], value: Tensor, _: bool = False) -> Tensor:
+    mask = masks[0].reshape(*masks[0].shape, *[1] * (base.dim() - masks[0].dim()))
+    return value.to(base).where(mask, base)
+
+
+_PLAIN: dict[object, Callable[..., object]] = {
+    aten.copy.default: _copy,
+    aten.fill.Tensor: _copy,
+    aten._assert_async.msg: _assert,
+    aten.sym_size.int: _size,
+}
+
+
+def note_layouts(graph: Graph) -> None:
+    """Keep the layouts that strides refer to, before any copy is dropped from the graph."""
+    for node in graph.nodes:
+        if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
+            node.meta["base"] = node.all_input_nodes[0].meta["val"]
+
+
 def use_own_rules(graph: Graph) -> None:
     """Replace the operations for which there is a rule here."""
     for node in graph.nodes:
         op, args = node.target, list[Any](node.args)
         if str(op).startswith("aten._scaled_dot_product_"):  # its seeds have fewer axes
             node.target = _folded(op, 3)
+        elif torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            node.target = op if op is aten.native_dropout.default else _each_its_own(op)
+        elif op in _PLAIN:
+            node.target = _PLAIN[op]
+        elif _is_masked_fill(node):
+            node.target = _masked_fill
         elif op in _POOLS:  # several times faster with the channels last
             node.target = _folded(op, 4, torch.channels_last)
         elif op is aten.addmm.default and not node.kwargs and args[0].meta["val"].dim() == 1:
@@ -171,8 +228,6 @@ def use_own_rules(graph: Graph) -> None:
             is_direct = _is_plain_nll(args[0], aten.nll_loss_backward.default, 1)
             if is_direct and args[0].args[1] is args[1] and args[1].meta["val"].dtype == args[3]:
                 node.target, node.args = _cross_entropy_backward, args[0].args
-        elif op in (aten.copy.default, aten.fill.Tensor):
-            node.target = _copy
         elif op is aten.as_strided.default:
             node.target = _by_strides(node, _as_strided)
         elif op is aten.as_strided_scatter.default:

@@ -48,13 +48,13 @@ class Clipper:
 
     Attributes:
         failure: Why the loss runs by the definition, once it does.
-        last: The program that ran last, and its inputs that are trained, by their places.
+        programs: Those that have run, each with the places of its trained inputs and parameters.
     """
 
     def __init__(self, loss: Loss, physical_batch_size: int | None) -> None:
         self.loss, self.physical_batch_size = loss, physical_batch_size
         self.failure: NotCaptured | None = None
-        self.last: tuple[Program, dict[int, int]] | None = None
+        self.programs: dict[Program, dict[int, int]] = {}
         self._capture = dynamo.Capture(loss, self._compile)
         self._cleared, self._said = set[str](), set[str]()
 
@@ -162,12 +162,11 @@ class Clipper:
         """Run one record eagerly. The guards make every other record take the same path."""
         isolation = Isolation(self.loss, model, self._capture.written, self._cleared)
         devices = [x.device for x in inputs if isinstance(x, Tensor)]
-        generators = [*randomness.torch_generators(devices), *randomness.host_generators()]
-        generators += isolation.snapshot.generators
-        with randomness.seeded(0, generators):
-            before = randomness.host_states()
+        others = [*randomness.host_generators(), *isolation.snapshot.generators]
+        with randomness.seeded(0, [*randomness.torch_generators(devices), *others]):
+            before = randomness.fingerprint(others)
             with isolation.loss_of(group, 0):
-                draws = randomness.host_states() != before
+                draws = randomness.fingerprint(others) != before
         for at in set(program.written) - stacks.keys():
             known = (name for name, t, _, _ in isolation.snapshot.tensors if t is inputs[at])
             raise refuse_write(next(map(repr, known), "a tensor from outside the model"))
@@ -194,7 +193,7 @@ class Clipper:
             trained = {
                 at: places[id(inputs[at])] for at in program.terms if id(inputs[at]) in places
             }
-            self.last = program, trained
+            self.programs[program] = trained
             most = self.physical_batch_size or max(
                 1, memory.budget(sums.buffers[0].device) // program.footprint.of(inputs)
             )
@@ -241,15 +240,18 @@ class Clipper:
         return losses
 
     def summary(self, params: Mapping[str, Tensor], bound: Bound) -> summary.ClippingSummary:
-        """How the last records were clipped."""
-        if self.failure is not None or self.last is None:
+        """How the records are clipped."""
+        if self.failure is not None or not self.programs:
             line = self._line(self.failure) if self.failure else ""
             return summary.by_definition(params, bound, line)
-        program, trained = self.last
-        terms = {place: program.terms[at] for at, place in trained.items()}
+        terms = [
+            {place: program.terms[at] for at, place in trained.items()}
+            for program, trained in self.programs.items()
+        ]
+        looped = sorted({op for program in self.programs for op in program.looped})
         most = self.physical_batch_size
         room = memory.budget(next(iter(params.values())).device)
-        return summary.captured(params, bound, terms, program.looped, most, room)
+        return summary.captured(params, bound, terms, looped, most, room)
 
     def _line(self, failure: NotCaptured) -> str:
         """The innermost line of the user's code, or else the loss's first, with its place."""

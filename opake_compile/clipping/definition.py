@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,7 +37,9 @@ class _Pass:
 
     def __init__(self, record: list[Tensor], snapshot: Snapshot) -> None:
         self._snapshot, self._made = snapshot, set(map(memory_of, record))
-        self._private, self._private_types = set(self._made), set[type]()
+        # Integers are positions as often as data, and count as data once they meet a parameter.
+        self._private = {memory_of(tensor) for tensor in record if tensor.is_floating_point()}
+        self._integers, self._private_types = self._made - self._private, set[type]()
 
     def before(self, op: Operation) -> None:
         for tensor in op.writes:
@@ -51,7 +52,8 @@ class _Pass:
                 "ranks. Each record's loss must come from that record alone."
             )
         if "nll_loss" in op.name and op.arguments.get("weight") is not None:
-            if op.arguments.get("reduction", _MEAN) == _MEAN:
+            is_mean = op.arguments.get("reduction", _MEAN) == _MEAN
+            if is_mean and op.arguments["target"].numel() == 1:
                 raise ConfigurationError(
                     "The loss is a class-weighted mean. The loss sees one record, whose weight the "
                     'mean divides out again. Pass reduction="sum" beside weight=.'
@@ -62,7 +64,10 @@ class _Pass:
         made = {memory_of(value) for value in results if isinstance(value, Tensor)}
         fresh = made if op.name == "aten::lift_fresh" else made - read
         self._made |= fresh
-        if op.is_random or not read.isdisjoint(self._private):
+        has_integers = not read.isdisjoint(self._integers)
+        (self._integers.update if has_integers else self._integers.difference_update)(fresh)
+        has_data = has_integers and any(isinstance(each, nn.Parameter) for each in op.reads)
+        if op.is_random or has_data or not read.isdisjoint(self._private):
             self._private |= fresh | set(map(memory_of, op.writes))
             self._private_types.update(map(type, results))  # `.item()` gives Python numbers
         else:
@@ -75,9 +80,7 @@ class _Pass:
         if type(value) in (int, float):
             return type(value) in self._private_types
         if not isinstance(value, (tuple, list, dict)):
-            if isinstance(value, (np.ndarray, np.generic)) or not hasattr(value, "__dict__"):
-                return isinstance(value, (np.ndarray, np.generic))
-            value = vars(value)
+            value = getattr(value, "__dict__", ())
         parts = value.values() if isinstance(value, dict) else value
         return depth > 0 and any(self.is_private(part, depth - 1) for part in parts)
 
@@ -108,7 +111,11 @@ class Isolation:
     @contextlib.contextmanager
     def loss_of(self, group: Group, at: int) -> Iterator[Tensor]:
         """A record's loss. The model stays as the pass left it until the block ends."""
+        leaves = [t for _, t, _, _ in self.snapshot.tensors if t.requires_grad and t.is_leaf]
+        grads = [leaf.grad for leaf in leaves]
         try:
+            for leaf in leaves:  # a backward pass inside the loss would leave its record there
+                leaf.grad = None
             value, seen = self._forward(group, at)
             yield value
             changes = [c for c in self.snapshot.changes() if c.name not in self._cleared]
@@ -117,6 +124,8 @@ class Isolation:
                 self._check_unread(changes, seen, functools.partial(self._forward, group, at))
         finally:
             written = self.snapshot.restore()
+            for leaf, grad in zip(leaves, grads, strict=True):
+                leaf.grad = grad
         if written:
             raise refuse_write(repr(written[0]))
 

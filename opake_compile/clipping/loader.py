@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -100,7 +100,7 @@ class Records(Dataset[Any]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
         self._collate: Callable[[list[Any]], Any] = loader.collate_fn
-        self._start_worker = loader.worker_init_fn
+        self._start_worker, self._has_fetched = loader.worker_init_fn, False
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -121,11 +121,21 @@ class Records(Dataset[Any]):
             chosen = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
             rows = [tensor.index_select(0, chosen.to(tensor.device)) for tensor in data.tensors]
             return records.of_stacked(rows)
-        generators = [*randomness.torch_generators(), *randomness.host_generators()]
-        generators += held_by([data, self._collate], randomness.GENERATORS)
+        if not self._has_fetched and len(indices):  # a collator may make its generator only now
+            self._collated(data, indices[:1], seed)
+            self._has_fetched = True
+        return self._collated(data, indices, seed)
+
+    def _collated(self, data: Any, indices: Iterable[int], seed: int) -> list[records.Group]:
+        is_list = type(data) in (list, tuple)
+        # One by one, since a data set's own `__getitems__` may transform its rows together.
+        rows = map(data.__getitem__, map(int, indices))
+        generators = []
+        if not is_list or self._collate is not default_collate:
+            generators = [*randomness.torch_generators(), *randomness.host_generators()]
+            generators += held_by([data, self._collate], randomness.GENERATORS)
         with randomness.seeded(seed, generators):
-            # One by one, since a data set's own `__getitems__` may transform its rows together.
-            return records.of_rows(map(data.__getitem__, map(int, indices)), self._collate)
+            return records.of_rows(rows, self._collate, is_list)
 
     def start_worker(self, number: int) -> None:
         """The user's `worker_init_fn` expects to find their own data set in the worker's info."""

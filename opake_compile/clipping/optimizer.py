@@ -127,9 +127,8 @@ class PrivateOptimizer(CompiledOptimizer):
             if self.plan.ranks is None:
                 raise
             failure = error
-        finally:
-            for param in self._in_model_order:
-                param.grad = None
+        for param in self._in_model_order:
+            param.grad = None
         if self.plan.ranks is not None:
             self._meet(sums, failure)
         assert losses is not None
@@ -192,7 +191,7 @@ class PrivateOptimizer(CompiledOptimizer):
     def clipping_summary(self) -> summary.ClippingSummary:
         """What `oc.explain` says of the clipping."""
         clipper, sums = self._clipper, self._sums_for_step()
-        if clipper.last is None and clipper.failure is None:
+        if not clipper.programs and clipper.failure is None:
             record = self._data.fetch([0], 0)
             clipper.sum(self._module, self._trained, record, sums, self._bound, 1, 0)
         return clipper.summary(self._trained, self._bound)

@@ -38,6 +38,7 @@ class Program:
         self.is_checked = False
         self._module, self.written = joint.trace(captured, inputs, batching.REWRITES)
         graph = self._module.graph
+        batching.note_layouts(graph)
         _simplify(graph)
         output = graph.output_node()
         loss, *gradients = list[Any](output.args[0])  # type: ignore[arg-type]
@@ -111,7 +112,10 @@ def _simplify(graph: Graph) -> None:
     for node in graph.nodes:
         source: Any = node.args[0] if node.op == "call_function" and node.args else None
         if node.target in _COPIES:
-            node.replace_all_uses_with(source)
+            if statically_known_true(
+                sym_eq(source.meta["val"].stride(), node.meta["val"].stride())
+            ):
+                node.replace_all_uses_with(source)
         elif node.target is aten.t.default and source.target is aten.t.default:
             node.replace_all_uses_with(source.args[0])
         elif node.target in _RESHAPES and has_the_elements_of(source, node):

@@ -7,6 +7,7 @@ generator's later state would also tell how many records drew from it.
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -58,9 +59,10 @@ def host_generators() -> list[Any]:
     return [random, np.random]
 
 
-def host_states() -> list[Any]:
-    """Their states, in a form that `==` compares."""
-    return [random.getstate(), *(np.asarray(part).tobytes() for part in np.random.get_state())]
+def fingerprint(generators: Iterable[Any]) -> bytes:
+    """What changes when one of these draws."""
+    kept = (g for g in generators if not isinstance(g, random.SystemRandom | torch.Generator))
+    return pickle.dumps(list(map(_state_of, kept)))
 
 
 @contextlib.contextmanager

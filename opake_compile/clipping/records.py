@@ -131,12 +131,26 @@ def of_stacked(batch: Any) -> list[Group]:
     return [Group(template, [tensor.unsqueeze(1) for tensor in tensors], count)] if count else []
 
 
-def of_rows(rows: Iterable[Any], collate: Callable[[list[Any]], Any]) -> list[Group]:
-    """Rows of a data set, each as the collator makes it when it is given that row alone."""
+def _copied(leaf: object) -> object:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def of_rows(
+    rows: Iterable[Any], collate: Callable[[list[Any]], Any], are_stored: bool
+) -> list[Group]:
+    """Rows of a data set, each as the collator makes it when it is given that row alone.
+
+    Args:
+        are_stored: The rows are a list's, and are not made as they are fetched.
+    """
     stacks = collate is torch.utils.data.default_collate
     alike: dict[object, list[tuple[Any, list[Tensor]]]] = {}
     for row in rows:
         record, tensors = row if stacks else collate([row]), list[Tensor]()
+        if not (stacks and are_stored):  # the next record may be written into the same buffer
+            record = mapped(_copied, record)
         alike.setdefault(_form(record, tensors, stacks), []).append((record, tensors))
     groups = []
     for members in alike.values():

@@ -2,30 +2,75 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import contextlib
 import functools
+import inspect
 import logging
 import operator
+import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from opake_compile import _torch
 from opake_compile.clipping.randomness import GENERATORS
 
 OUTSIDE = "outside the model"
 _SEQUENCES = (list, collections.deque, set)
-_NOT_STATE = (type, types.ModuleType, types.FunctionType, logging.Logger, *GENERATORS)
+_NOT_STATE = (types.ModuleType, types.FunctionType, torch.optim.Optimizer, DataLoader, *GENERATORS)
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "opake_compile"} - {"__main__"}
+_BUNDLES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _PLAIN = {str, int, float, bool, type(None)}
 _MOST_ITEMS = 4096  # a longer container is compared, and its items are not looked into
 _MOST_ELEMENTS = 1 << 20  # writes to a larger tensor are seen only as they are dispatched
-_MOST_PARTS = 64  # a longer one holds data, and no generator or module
+_MOST_PARTS = 64  # a longer container holds data, and no generator or module
+_DEEPEST = 8
 _OWN_DICTS = ("_parameters", "_buffers", "_modules")
+
+
+def _is_a_librarys(kind: object) -> bool:
+    return str(getattr(kind, "__module__", "")).partition(".")[0] in _LIBRARIES
+
+
+class _Attributes(MutableMapping[str, object]):
+    """Those of a class or in an object's slots, which no dict of their own lets one set."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def _found(self) -> dict[str, object]:
+        if isinstance(owner := self._owner, type):
+            return {name: v for name, v in vars(owner).items() if not name.startswith("__")}
+        return {name: getattr(owner, name) for name in _slots(type(owner)) if hasattr(owner, name)}
+
+    def __getitem__(self, name: str) -> object:
+        return vars(self._owner)[name] if isinstance(self._owner, type) else self._found()[name]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setter = type if isinstance(self._owner, type) else object
+        setter.__setattr__(self._owner, name, value)  # type: ignore[call-arg, arg-type]
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found())
+
+    def __len__(self) -> int:
+        return len(self._found())
+
+
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__[:-1] for item in vars(base).items())
+    return [name for name, m in members if inspect.ismemberdescriptor(m) and name[:2] != "__"]
 
 
 class Change(NamedTuple):
@@ -52,9 +97,7 @@ def put(holder: Any, key: Any, value: Any) -> None:
     """Set one of the items of a container that a snapshot keeps."""
     if isinstance(holder, types.CellType):
         holder.cell_contents = value
-    elif isinstance(holder, types.MappingProxyType | set):
-        pass
-    else:
+    elif not isinstance(holder, set):
         holder[key] = value
 
 
@@ -63,11 +106,12 @@ def _put_back(holder: Any, keys: list[Any], values: list[Any]) -> None:
         holder.clear()
         holder.update(values) if isinstance(holder, set) else holder.extend(values)
         return
-    if isinstance(holder, dict):
-        for key in holder.keys() - set(keys):
-            del holder[key]
+    now = dict(zip(*_items(holder), strict=True))
+    for key in now.keys() - set(keys) if isinstance(holder, MutableMapping) else ():
+        del holder[key]
     for key, value in zip(keys, values, strict=True):
-        put(holder, key, value)
+        if key not in now or now[key] is not value:
+            put(holder, key, value)
 
 
 def equal(first: Any, second: Any) -> bool:
@@ -87,7 +131,7 @@ def equal(first: Any, second: Any) -> bool:
 class Snapshot:
     """The containers, attributes and tensors that can be reached from some roots.
 
-    It goes through modules and containers, and from there two objects deep, as to a config.
+    It goes through modules, containers, and objects and classes that are not of torch or Python.
 
     Attributes:
         tensors: Each one's name, itself, its data as it was, and a copy of that if it is small.
@@ -96,12 +140,11 @@ class Snapshot:
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
         self._holders: list[tuple[str, str, Any, list[Any], list[Any]]] = []
-        self._classes: list[tuple[type, dict[str, Any]]] = []
         self._arrays: list[tuple[str, Any, Any]] = []
         self.tensors: list[tuple[str, Tensor, Tensor, Tensor | None]] = []
         self.generators: list[Any] = []
 
-    def add(self, item: Any, name: str = "", depth: int = 2, section: str = "") -> None:
+    def add(self, item: Any, name: str = "", depth: int = _DEEPEST, section: str = "") -> None:
         """Keep an object and what it leads to, unless it is kept already."""
         if type(item) in _PLAIN or id(item) in self._seen:
             return
@@ -116,7 +159,7 @@ class Snapshot:
                 self._arrays.append((name, item, item.copy()))
         elif isinstance(item, GENERATORS):
             self.generators.append(item)
-        elif isinstance(item, (dict, tuple, types.CellType, *_SEQUENCES)):
+        elif isinstance(item, (dict, _Attributes, tuple, types.CellType, *_SEQUENCES)):
             keys, values = _items(list(item) if isinstance(item, tuple) else item)
             if not isinstance(item, tuple):
                 self._holders.append((name, section, item, keys, values))
@@ -125,20 +168,27 @@ class Snapshot:
                 self.add(
                     value, name if is_own else _joined(name, key), depth, key if is_own else ""
                 )
-        elif isinstance(item, nn.Module):
-            self.add(vars(item), name)
-        elif depth and not isinstance(item, _NOT_STATE) and hasattr(item, "__dict__"):
-            self.add(vars(item), name, depth - 1)
+        elif isinstance(item, type):
+            if not _is_a_librarys(item):
+                self.add(_Attributes(item), item.__name__, min(depth, 2))
+                self.generators += held_by([vars(item).get("forward")], GENERATORS, 4)
+        elif isinstance(item, (nn.Module, *_BUNDLES)) or not _is_a_librarys(type(item)):
+            depth = _DEEPEST if isinstance(item, nn.Module) else depth - 1
+            if depth >= 0 and not isinstance(item, _NOT_STATE):
+                self.add(getattr(item, "__dict__", None), name, depth)
+                self.add(_Attributes(item) if _slots(type(item)) else None, name, depth)
+                for kind in type(item).__mro__:
+                    self.add(kind, depth=depth)
 
     def add_alone(self, item: Any) -> None:
         """Keep the items or attributes of any object, a Python module's globals too."""
-        for holder in (item, getattr(item, "__dict__", None)):
-            if isinstance(holder, (dict, types.CellType, *_SEQUENCES)):
+        name = "" if isinstance(item, types.ModuleType) else f"<{type(item).__name__}>"
+        has_more = isinstance(item, type) or (_slots(type(item)) and not _is_a_librarys(type(item)))
+        more = _Attributes(item) if has_more and id(item) not in self._seen else None
+        for holder in (item, getattr(item, "__dict__", None), more):
+            if isinstance(holder, (dict, _Attributes, types.CellType, *_SEQUENCES)):
                 if not any(holder is kept for _, _, kept, _, _ in self._holders):
-                    name = "" if isinstance(item, types.ModuleType) else f"<{type(item).__name__}>"
                     self._holders.append((name, OUTSIDE, holder, *_items(holder)))
-        if isinstance(item, type):
-            self._classes.append((item, dict(vars(item))))
 
     def _changed(self) -> Iterator[tuple[str, str, Any, list[Any], list[Any]]]:
         for kept in self._holders:
@@ -165,10 +215,6 @@ class Snapshot:
         """Put everything back, and give the names of the tensors and arrays that had changed."""
         for _, _, holder, keys, values in list(self._changed()):
             _put_back(holder, keys, values)
-        for owner, before in self._classes:
-            for key, value in list(vars(owner).items()):
-                if before.get(key, ()) is not value:
-                    setattr(owner, key, before[key]) if key in before else delattr(owner, key)
         written = []
         for name, tensor, data, copy in self.tensors:
             if _torch.is_plain(tensor) and tensor.data_ptr() != data.data_ptr():
@@ -188,7 +234,7 @@ def _joined(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
-def held_by(owners: Sequence[object], kinds: Any, depth: int = 5) -> list[Any]:
+def held_by(owners: Sequence[object], kinds: Any, depth: int = 12) -> list[Any]:
     """The objects of these kinds that some functions or objects use, such as a transform's own."""
     found, seen = [], set[int]()
     for _ in range(depth):
@@ -208,7 +254,7 @@ def _parts(owner: Any) -> Iterable[Any]:
     if isinstance(owner, types.MethodType):
         return owner.__self__, owner.__func__
     if isinstance(owner, types.FunctionType):
-        if (owner.__module__ or "").partition(".")[0] == "torch":
+        if _is_a_librarys(owner):
             return ()
         cells = [value for cell in owner.__closure__ or () for value in _items(cell)[1]]
         return (
@@ -216,7 +262,7 @@ def _parts(owner: Any) -> Iterable[Any]:
             *(owner.__defaults__ or ()),
             *map(owner.__globals__.get, owner.__code__.co_names),
         )
-    if isinstance(owner, (Tensor, *_NOT_STATE)):
+    if isinstance(owner, (Tensor, type, logging.Logger, *_NOT_STATE)):
         return ()
     methods = (getattr(type(owner), name, None) for name in ("__getitem__", "__call__"))
     return *getattr(owner, "__dict__", {}).values(), *methods

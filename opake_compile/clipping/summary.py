@@ -63,20 +63,26 @@ def by_definition(params: Mapping[str, Tensor], bound: Bound, line: str) -> Clip
 def captured(
     params: Mapping[str, Tensor],
     bound: Bound,
-    terms: Mapping[int, Sequence[Term]],
+    traces: Sequence[Mapping[int, Sequence[Term]]],
     looped: Sequence[str],
     most: int | None,
     room: int,
 ) -> ClippingSummary:
-    """From parameters' shapes alone. Even the number of terms can tell a record's length."""
+    """From parameters' shapes alone. Even the number of terms can tell a record's length.
+
+    Where records take different paths through the model, the terms would tell which were drawn.
+    """
+    kinds = [{at: {term.kind for term in own} for at, own in trace.items()} for trace in traces]
+    is_one_path = all(len(each) == len(params) and each == kinds[0] for each in kinds)
     parameters, each_row, each_record = [], 0, 0
     for at, (name, param) in enumerate(params.items()):
-        own, norm = terms.get(at, ()), "none, since the loss does not reach it"
+        own = traces[0][at] if is_one_path else ()
         if own and own[0].kind != Kind.DENSE and (rows := most_rows_for_gram(own)):
             norm, (m, n) = f"Gram up to {rows:,} row{'s' * (rows > 1)}, else dense", own[0].matrix
             each_row += _bytes(param, n + m * any(term.kind != Kind.LOOKUP for term in own))
-        elif own:
-            norm, each_record = "dense", each_record + _bytes(param)
+        else:
+            norm = "dense" if own else "Gram or dense, by the path that a record takes"
+            each_record += _bytes(param)
         parameters.append(ParameterSummary(name, tuple(sorted({t.kind.value for t in own})), norm))
     batch = (
         f"as many records as fit in {room / 2**20:,.0f} MiB"

@@ -68,6 +68,7 @@ class Capture(Generic[Program]):
         settings = {
             "allow_rnn": True,
             "suppress_errors": False,
+            "skip_nnmodule_hook_guards": False,
             "recompile_limit": MOST_TRACES,
             "trace_autograd_ops": True,
             "ignore_logging_functions": quiet | {warnings.warn},
@@ -75,12 +76,23 @@ class Capture(Generic[Program]):
         }
         if hasattr(config, "ignore_logging_functions"):
             del settings["ignore_logger_methods"]
-        self._settings = config.patch({k: v for k, v in settings.items() if hasattr(config, k)})
+        self._settings = {k: v for k, v in settings.items() if hasattr(config, k)}
+        self._has_compiled = False
 
     def enter(self, model: Any, record: Any) -> tuple[Program, Sequence[Any]]:
         """The program whose guards pass, which is made now if none does, and its live inputs."""
         try:
-            with self._settings:
+            return self._enter(model, record)
+        except NotCaptured as failure:
+            if not (self._has_compiled and failure.lasts) or "specialize_float" in self._settings:
+                raise
+        # Dynamo leaves a float open once it has changed, and not every operation takes that.
+        self._settings["specialize_float"] = True
+        return self._enter(model, record)
+
+    def _enter(self, model: Any, record: Any) -> tuple[Program, Sequence[Any]]:
+        try:
+            with config.patch(self._settings):
                 self._compiled(model, record)
         except _Entered as entered:
             return entered.args[0], entered.args[1]
@@ -104,7 +116,7 @@ class Capture(Generic[Program]):
         outputs = module.graph.output_node()
         outputs.args = ((result,),)
         _replace_calls(module)
-        program = self._lower(module, inputs)
+        program, self._has_compiled = self._lower(module, inputs), True
 
         def leave(*live: Any) -> NoReturn:
             raise _Entered(program, live)
