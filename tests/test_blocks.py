@@ -36,7 +36,7 @@ def test_the_odds_make_the_mean_exact(root, seed, exponent, signed):
     torch.manual_seed(seed)
     x = (0.01 + torch.rand(3, 64, dtype=torch.float64)) ** 3 * 10.0**exponent
     x = x * torch.randn(3, 64).sign() if signed else x
-    scales = blocks.scales_of(x, torch.empty(3, 2), root)
+    scales = blocks.scales_of(x, torch.zeros(3, 2), root)
     same(scales.bfloat16().double(), scales)
     codes = blocks.encode(x, scales, root)
     low, odds = codes.floor(), codes - codes.floor()
@@ -63,6 +63,13 @@ def test_the_ends_of_float32_stay_finite(root, size):
     x = torch.tensor([size, 0.0, -size])
     assert ((through(x, root) - x).abs() <= max(size / 50, 1e-36)).all()
     assert through(x, root)[1] == 0
+
+
+def test_the_scale_of_squares_stays_while_it_fits():
+    largest = torch.tensor([[1.0], [0.9], [1.01], [0.7]])
+    scales = blocks.scales_of(largest * torch.tensor([1.0, 0.1]), torch.ones(4, 1), 4)
+    assert scales[:2].tolist() == [[1.0], [1.0]]
+    assert ((scales / largest)[2:] - 1.1).abs().max() < 0.04
 
 
 def test_a_square_that_is_not_zero_stays_so():

@@ -117,7 +117,7 @@ def _short_loops_stay_scalar() -> Iterator[None]:
 
 
 def _bytes_fill_a_vector() -> contextlib.AbstractContextManager[None]:
-    """With AVX2, give a loop over 8-bit state 32 elements at a time, for which `bytes.hpp` is.
+    """With AVX2, give a loop over 8-bit state 32 elements at a time. `bytes.hpp` converts them.
 
     One vector's roots and divisions wait for each other, and four keep the core busy meanwhile.
     """

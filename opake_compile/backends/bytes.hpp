@@ -1,19 +1,21 @@
 // Loads and conversions for loops over 8-bit state, which with AVX2 take four vectors at a time.
 // Torch's own go through the stack, lane by lane.
 
-#if defined(CPU_CAPABILITY_AVX2) && !defined(CPU_CAPABILITY_AVX512)
 namespace at::vec { inline namespace CPU_CAPABILITY {
-
-C10_ALWAYS_INLINE Vectorized<int8_t> load_bytes(const int8_t* from, int64_t count) {
-    if (count == 32) return Vectorized<int8_t>::loadu(from);
-    if (count != 8) return Vectorized<int8_t>::loadu(from, count);
-    return _mm256_zextsi128_si256(_mm_loadl_epi64((const __m128i*)from));
-}
 
 template <typename T, typename Part> C10_ALWAYS_INLINE VectorizedN<T, 4> of_parts(Part part) {
     VectorizedN<T, 4> all;
     all[0] = part(0), all[1] = part(1), all[2] = part(2), all[3] = part(3);
     return all;
+}
+
+C10_ALWAYS_INLINE VectorizedN<float, 4> floats_of_bytes(const int8_t* from, int64_t count) {
+    int8_t tail[32] = {};
+    if (count != 32) from = (const int8_t*)std::memcpy(tail, from, count);
+    return of_parts<float>([&](int at) {
+        __m128i bytes = _mm_loadl_epi64((const __m128i*)(from + 8 * at));
+        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+    });
 }
 
 #define CONVERSION(To, to_count, From, from_count, ...)                                          \
@@ -22,10 +24,6 @@ template <typename T, typename Part> C10_ALWAYS_INLINE VectorizedN<T, 4> of_part
             const VectorizedN<From, from_count>& x) { __VA_ARGS__ }                              \
     };
 
-CONVERSION(float, 4, int8_t, 1, return of_parts<float>([&](int at) {
-    __m128i half = at < 2 ? _mm256_castsi256_si128(x[0]) : _mm256_extracti128_si256(x[0], 1);
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(at % 2 ? _mm_srli_si128(half, 8) : half));
-});)
 CONVERSION(int32_t, 4, float, 4,
     return of_parts<int32_t>([&](int at) { return _mm256_cvttps_epi32(x[at]); });)
 // Packing saturates, where a cast wraps round, so it is given only the low bytes.
@@ -46,10 +44,3 @@ SHORT_FLOAT(BFloat16)
 SHORT_FLOAT(Half)
 
 }}
-#else
-namespace at::vec {
-inline Vectorized<int8_t> load_bytes(const int8_t* from, int64_t count) {
-    return Vectorized<int8_t>::loadu(from, count);
-}
-}
-#endif

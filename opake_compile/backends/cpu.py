@@ -23,7 +23,7 @@ from opake_compile.backends.wrapper import Buffer
 LANGUAGE = "C++"
 _WORTH_A_THREAD = 1 << 14  # elements; waking one takes about as long as stepping them
 _HERE = Path(__file__).parent
-_LOAD_BYTES = "at::vec::load_bytes"
+_LOAD_BYTES = "at::vec::floats_of_bytes"
 
 
 class _Scratch(threading.local):
@@ -53,6 +53,13 @@ def _read_only(code: Code, kernel: str) -> set[int]:
     return set.intersection(*each) if each else set()
 
 
+def _widen_as_loaded(block: str) -> str:
+    """Make floats of 32 bytes straight from memory. A block's stores come after all its maths."""
+    for name, place in re.findall(r"auto (\w+) = at::vec::Vectorized<int8_t>::loadu(.*);", block):
+        block = block.replace(f"at::vec::convert<float,4,int8_t,1>({name})", _LOAD_BYTES + place)
+    return block
+
+
 def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
     """The kernels as functions of one file, and the types of each one's parameters."""
     parts, types = [], {}
@@ -62,7 +69,7 @@ def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
         # Inductor's flag for a division by zero is one for all threads. Without it, they throw.
         body = re.sub(r".*inductor_cpu_\w*integer_div_error.*\n", "", body)
         body = body.replace("CascadeSumHelper<", "BlockSum<")
-        body = body.replace("at::vec::Vectorized<int8_t>::loadu", _LOAD_BYTES)
+        body = "".join(map(_widen_as_loaded, re.split(r"(?m)^(\s*[{}]\n)", body)))
         body = re.sub(r"at::vec::vec_reduce_all<int32_t, \d+>", "fold_integers", body)
         for at in _read_only(code, name):  # the compiler may then keep scalars in registers
             declared = parameters.split(",")

@@ -32,6 +32,7 @@ _LEVELS, _NOT_FINITE = 126.0, -128.0
 _LEAST_SCALE = 2.0**-94  # the fourth power of the levels over it must fit a float32
 _WIDEST, _NARROWEST, _SHORTEST_ROW = 256, 40, 32
 _LEAST_OF_PHI = 2.0**-10
+_ROOM, _MOST_ROOM = 0x00100000, 0x00280000  # in the bits of a float32: about 9% and 24%
 
 
 def is_window(axis: int, size: int) -> bool:
@@ -91,11 +92,19 @@ class _Bits(torch.autograd.Function):
         return _Bits.apply(x, dtype), dims[0]
 
 
-def scales_of(x: Tensor, like: Tensor, root: int, signed: bool = True) -> Tensor:
-    """Each block's largest finite size, rounded up to a bfloat16."""
-    bits = _Bits.apply(_in_blocks(x, like).float(), torch.int32)
+def scales_of(x: Tensor, old: Tensor, root: int, signed: bool = True) -> Tensor:
+    """Each block's largest finite size, rounded up to a bfloat16.
+
+    Squares change slowly, and a new scale rounds all of them afresh. So with the fourth root, a
+    new scale leaves some room, and an old one stays while it fits.
+    """
+    bits = _Bits.apply(_in_blocks(x, old).float(), torch.int32)
     # The exponent of what is not finite wraps round to 0, below that of any finite size.
     largest = ((bits - 0x7F800000) & 0x7FFFFFFF).amax(-1) - 0x00800000
+    if root == 4:
+        kept, largest = _Bits.apply(old.abs().float(), torch.int32), largest.clamp(0, 0x7F7F0000)
+        fits = (largest <= kept) & (kept - largest <= _MOST_ROOM)
+        largest = torch.where(fits, kept, largest + _ROOM)
     rounded = _Bits.apply((largest.clamp(0, 0x7F7F0000) + 0xFFFF) & -0x10000, torch.float32)
     scales = rounded.clamp_min(_LEAST_SCALE).to(x.dtype)
     return torch.where(bits.amin(-1) < 0, -scales, scales) if signed and root == 4 else scales
@@ -141,7 +150,7 @@ def code_of(share: float) -> float:
 def pack(x: Tensor, shape: tuple[int, ...], root: int) -> tuple[Tensor, Tensor]:
     """The nearest codes, and their scales of this shape, as they are stored."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    scales = scales_of(x, torch.empty(shape, device="meta"), root)
+    scales = scales_of(x, torch.zeros(shape, device=x.device), root)
     return encode(x, scales, root).round().to(torch.int8), scales.bfloat16()
 
 

@@ -78,7 +78,7 @@ def decode(codes: Tensor, scales: Tensor, root: int, signed: bool = True) -> Ten
 
 
 def block_scales(value: Tensor, like: Tensor, root: int, signed: bool = True) -> Tensor:
-    """The largest finite size in each block, for blocks like those of the old scales."""
+    """A scale that holds each block's finite values, for blocks like those of the old scales."""
     return blocks.scales_of(value, like, root, signed)
 
 
