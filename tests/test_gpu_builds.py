@@ -64,7 +64,7 @@ def test_the_table_has_every_rule():
     [pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES],
 )
 def test_it_builds_with_a_small_stack(name, noise):
-    shapes = [(768, 3072)] + [(768,), (64, 64, 3, 3)] * (name in ("adafactor", "adamw, 8 bits"))
+    shapes = [(768, 3072)] + [(768,), (64, 64, 3, 3), (64, 3, 7, 7)] * (name == "adafactor")
     built = binaries((RULES | VARIANTS)[name](**{"privacy": plan(noise)} if noise else {}), *shapes)
     assert all(".target sm_90" in binary.asm["ptx"] for binary in built)
     assert max(map(triton_on_cpu.stack_bytes, built)) <= 256

@@ -18,6 +18,7 @@ _TYPES = {"fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 _STREAM = ("leaf", "worker", "start", "count")
 
 _PART = 128  # one element for each thread
+_MOST_LOADED = 128 * 256  # values for a block, of which each thread's have to fit its registers
 _TILE = "tl.reshape(normals_from({} + xoffset * R0_BLOCK, XBLOCK * R0_BLOCK), [XBLOCK, R0_BLOCK])"
 
 
@@ -68,6 +69,8 @@ class TritonKernel:
         else:
             block, part = (1, 2048 if is_single else 512), (1, _PART)
             run = "normals_from({} + r0_offset, R0_BLOCK)[None, :]"
+        while not drawn and text.count("tl.load(") * block[0] * (block[1] or 1) > _MOST_LOADED:
+            block = (block[0] // 2, block[1]) if block[0] > 1 else (1, block[1] // 2)
         self.run = run if code.kernel.split == LENGTH and drawn == {torch.float32} else None
         self.blocks, self.parts = (
             {n: size for n, size in zip(("XBLOCK", "R0_BLOCK"), sizes, strict=True) if n in names}
