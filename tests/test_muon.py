@@ -80,7 +80,7 @@ def test_a_filter_is_a_matrix_with_a_row_for_each_output_channel(backend, scale)
     close({name: param.flatten(1) for name, param in ours.params.items()}, theirs)
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_cpu_without_bfloat16_instructions_multiplies_in_float32(backend, monkeypatch):
     def run(found, backend):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found, raising=False)

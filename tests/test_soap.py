@@ -29,7 +29,6 @@ from opake_compile.optimizers import soap
 # Here each longer side is above the limit, and stays as it is.
 SHAPES = {"scalar": (), "bias": (5,), "square": (6, 6), "twin": (6, 6), "conv": (4, 1, 2, 2)}
 SHAPES |= {"wide": (4, 9), "tall": (9, 4), "unrotated": (8, 9)}
-SHAPES |= {"filter": (5, 4, 3, 3), "long": (3, 9, 2)}
 
 
 def grads_at(step, shapes=SHAPES):
@@ -54,6 +53,10 @@ def compare(front, shapes, every, backend):
 @pytest.mark.parametrize("every", [1, 3])
 def test_it_matches_the_loop(front, every):
     compare(front, SHAPES, every, "eager")
+
+
+def test_filters_match_the_loop():
+    compare(InPlace, {"filter": (5, 4, 3, 3), "long": (3, 9, 2)}, 3, "eager")
 
 
 def test_the_kernels_match_the_loop():

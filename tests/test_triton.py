@@ -167,6 +167,23 @@ def test_the_source_around_a_librarys_calls_matches_eager(interpreter, name, sha
     assert interpreter(with_a_library, name, shape)
 
 
+def private_filter():
+    def run(**more):
+        opt = adafactor(0.1, privacy=plan(), key=0, **more)
+        ours = InPlace(opt, tensors(0, {"w": (5, 4, 3, 3)}, torch.float32))
+        ours.step(tensors(1, {"w": (5, 4, 3, 3)}, torch.float32), max_norm=1.0)
+        return ours.params
+
+    with triton_on_cpu.interpret() as seen, without_trials():
+        close(run(), run(**EAGER), 1e-5)
+    return seen.launches
+
+
+@pytest.mark.slow
+def test_sums_of_noise_over_a_filters_window_match_eager(interpreter):
+    assert interpreter(private_filter)
+
+
 def long_rows():
     opt, grads = (
         oc.rule(lambda g, p, state: g / g.norm())(),

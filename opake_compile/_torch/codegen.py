@@ -63,6 +63,7 @@ def write_code(
     hints: Mapping[str, int],
     device: torch.device,
     short_rows: bool,
+    costly_loads: bool = False,
 ) -> tuple[str, list[str]]:
     """Inductor's Python module, and the conditions on the sizes under which it is right.
 
@@ -73,8 +74,11 @@ def write_code(
         operands: The sizes and dtype of each. All are contiguous; a name is a size left open.
         hints: An example of each open size, from which Inductor plans its loops.
         short_rows: One block of threads can sum a whole operand.
+        costly_loads: A load may become a long piece of code, so no sum is to be unrolled.
     """
-    with session({"split_reductions": not short_rows}), contextlib.ExitStack() as stack:
+    settings: dict[str, Any] = {"split_reductions": not short_rows}
+    settings |= {"unroll_reductions_threshold": 1} if costly_loads else {}
+    with session(settings), contextlib.ExitStack() as stack:
         shapes = ShapeEnv(duck_shape=False)
         fake = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
         sizes: dict[int | str, Any] = {}

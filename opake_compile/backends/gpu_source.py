@@ -62,6 +62,9 @@ class TritonKernel:
         elif "R0_BLOCK" not in names:  # with noise, each thread makes one block of the cipher
             block, part = (2048 if drawn else 1024, 0), (_PART, 0)
             run = "normals_from({} + xoffset, XBLOCK)"
+        elif (window := int(self.static.get("r0_numel", 65))) <= 64 and not is_single:
+            width = 1 << (window - 1).bit_length()
+            block, part = (1024 // width, width), (_PART // width, width)
         elif "ReductionHint.OUTER" in text and not is_single:
             block, part = (64, 16), (32, _PART // 32)
         elif any(WIDTH in operand.dims for operand in operands) and not is_single:
@@ -157,6 +160,11 @@ def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
     used = f"tl.minimum(tl.cdiv({extent} - block * {size}, {small}), {count})" if count > 1 else 1
     whole = [*aligned, *more, "block", *map(str, kernel.blocks.values())]
     part = [*plain, *more, f"block * {count} + part", *map(str, kernel.parts.values())]
+    calls = [f"for part in tl.range({used}):", f"    kernel{number}({', '.join(part)}, False)"]
+    if kernel.run or not noise:  # else a thread has one element, and alignment gains nothing
+        test = f"if (tl.zeros([], tl.int64) | {' | '.join(tests)}) & 15 == 0:"
+        fast = f"    kernel{number}({', '.join(whole)}, True)"
+        calls = [test, fast, "else:", *(f"    {line}" for line in calls)]
     indent = "\n        "
     return f"""
 @triton.jit
@@ -169,12 +177,7 @@ def table{number}(rows, blocks, addresses, scratch):
     row = rows + tl.load(blocks + 2 * tl.program_id(0)).to(tl.int64) * {layout.width}
     block = tl.load(blocks + 2 * tl.program_id(0) + 1)
     if tl.load(addresses + tl.load(row)) != 0:
-        {indent.join(loads)}
-        if (tl.zeros([], tl.int64) | {" | ".join(tests)}) & 15 == 0:
-            kernel{number}({", ".join(whole)}, True)
-        else:
-            for part in tl.range({used}):
-                kernel{number}({", ".join(part)}, False)
+        {indent.join([*loads, *calls])}
 """
 
 

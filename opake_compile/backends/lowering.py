@@ -118,9 +118,10 @@ def _code(
             sizes += [f"over {SHORT_ROW:,} elements"] * (not is_short)
             _log.info("Compiling %s, for %s", kernel.name, ", ".join(sizes) or "one number")
             operands = [([fixed.get(str(n), n) for n in o.dims], o.dtype) for o in kernel.operands]
+            draws = any(operand.drawn for operand in kernel.operands)
             try:
                 written = write_code(
-                    kernel.compute, kernel.destinations, operands, hints, device, is_short
+                    kernel.compute, kernel.destinations, operands, hints, device, is_short, draws
                 )
             except (RuntimeError, ValueError, IndexError, AssertionError):
                 if not hints or exact is None:
