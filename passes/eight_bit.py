@@ -12,6 +12,7 @@ from opake_compile.graph import blocks, marks
 from opake_compile.graph.divisors import Divisors
 from opake_compile.graph.graph import Kind, RuleGraph, Slot
 from opake_compile.graph.kinds import degrees_of
+from opake_compile.graph.sources import OldState
 from opake_compile.graph.spec import ShapeUse, Spec
 from opake_compile.graph.value import Value
 
@@ -46,7 +47,7 @@ def eight_bit(graph: RuleGraph) -> None:
         if below in chosen or _are_alike(graph, above, below):
             scales = _old_scales(graph, below if below in chosen else above)
             if below not in chosen:
-                old = graph.input("state", below, graph.slots[below].spec, below)
+                old = graph.old(below)
                 scales = graph.add(marks.block_scales, (old, scales, 2), {}, scales.spec)
             share = _RESOLVED ** (1 if 0 < degrees.get(below, 0) < 1.5 else 2)
             _raise(graph, below, divisors.uses(below), scales, share)
@@ -88,7 +89,7 @@ def _raise(
 
 def _old_scales(graph: RuleGraph, name: str) -> Value:
     stored = f"{name}:{blocks.SCALES}"
-    return graph.input("state", stored, _scales_spec(graph, graph.slots[name].spec), stored)
+    return graph.input(OldState(stored), _scales_spec(graph, graph.slots[name].spec), stored)
 
 
 def _is_chosen(graph: RuleGraph, name: str) -> bool:
@@ -139,10 +140,14 @@ def _keep_in_blocks(graph: RuleGraph, name: str, phi: str | None) -> None:
     root, graph.line = blocks.ROOTS[code], slot.line
     names = f"{name}:{code}", f"{name}:{blocks.SCALES}"
     sign = {"signed": False} if code == "square" and _is_never_negative(graph, name) else {}
-    shared = {"encodes": name, "root": root}
-    codes = _declare(graph, names[0], replace(slot, dtype=torch.int8, **shared))  # type: ignore[arg-type]
+    what = name + ", less its φ" * bool(phi)
+    coded = replace(slot, dtype=torch.int8, encodes=name, root=root)
+    codes = _declare(graph, names[0], replace(coded, meaning=f"the 8-bit codes of {what}"))
     scales = Slot(_scales_spec(graph, slot.spec), slot.init, slot.line, torch.bfloat16)
-    old_scales = _declare(graph, names[1], replace(scales, optional=slot.optional, **shared))  # type: ignore[arg-type]
+    scales = replace(scales, optional=slot.optional, encodes=name, root=root)
+    old_scales = _declare(
+        graph, names[1], replace(scales, meaning=f"the scale of each block of {what}")
+    )
 
     if name in graph.writes:
         new = Value(graph, graph.writes.pop(name))
@@ -158,9 +163,9 @@ def _keep_in_blocks(graph: RuleGraph, name: str, phi: str | None) -> None:
     graph.line = slot.line
     old = graph.add(marks.decode, (codes, old_scales, root), sign, slot.spec)
     if phi:
-        old = blocks.moment_from(old, graph.input("state", phi, graph.slots[phi].spec, phi))
+        old = blocks.moment_from(old, graph.old(phi))
     old.node.meta["label"] = name
-    graph.replace(graph.input("state", name, slot.spec, name), lambda _: old)
+    graph.replace(graph.input(OldState(name), slot.spec, name), lambda _: old)
 
 
 def _declare(graph: RuleGraph, name: str, slot: Slot) -> Value:

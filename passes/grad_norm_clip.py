@@ -6,6 +6,7 @@ from typing import Any
 
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.sources import Scalar
 from opake_compile.graph.spec import NUMBER
 from opake_compile.graph.value import Value
 from opake_compile.passes.guards import refuse_unseen_gradients
@@ -25,7 +26,7 @@ def grad_norm_clip(graph: RuleGraph) -> None:
 
     def clipped(g: Value) -> Any:
         norm = graph.total(g * g, "the gradient's squares").sqrt()
-        bound = graph.input("given", "grad_norm_clip", NUMBER, "grad_norm_clip")
+        bound = graph.input(Scalar("grad_norm_clip"), NUMBER, "grad_norm_clip")
         factor = (bound / (norm + 1e-6)).clamp_max(1.0)
         norm.node.meta["label"], factor.node.meta["label"] = "grad_norm", "grad_factor"
         return g * graph.mark(marks.noise_free, factor)

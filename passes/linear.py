@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from opake_compile.graph import marks, ops
+from opake_compile.graph.sources import GRAD, BaseUpdate, Normal, source_of
 from opake_compile.graph.spec import spec_of
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
@@ -38,17 +39,16 @@ def is_noise_free(node: Node) -> bool:
 
 def is_gradient(node: Node) -> bool:
     """Whether a node is the gradient as the rule sees it."""
-    return node.target is marks.noised or node.meta.get("source", ("",))[0] == "grad"
+    return node.target is marks.noised or source_of(node) is GRAD
 
 
 def coefficients(x: Value) -> dict[Node, Any]:
     """The `a` of each source in a value: a Python number or a graph value. Raises `NotLinear`."""
     terms: dict[Node, dict[Node, _Term]] = {}
     for node in ancestors([x.node], stop=lambda node: is_noise_free(node) or is_gradient(node)):
-        role = node.meta.get("source", ("",))[0]
-        if is_gradient(node) or role == "noise":
+        if is_gradient(node) or isinstance(source_of(node), Normal):
             terms[node] = {node: _Term(1)}
-        elif role == "foreign":
+        elif isinstance(source_of(node), BaseUpdate):
             raise NotLinear(node)
         elif not is_noise_free(node) and any(arg in terms for arg in node.all_input_nodes):
             found = [terms.get(arg, {}) if isinstance(arg, Node) else {} for arg in node.args]

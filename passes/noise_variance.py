@@ -11,6 +11,7 @@ from torch.fx import Node
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.sources import STEP, Hyper, source_of
 from opake_compile.graph.spec import NUMBER
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
@@ -69,7 +70,14 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
         if moment.detail("axis") is not None:
             variance = variance.mean(moment.detail("axis"))
     kind = NUMBER if is_one_number else graph.slots[name].spec
-    old = graph.declare(f"{name}_phi", kind, 0.0, variance_of=name, optional=True)
+    old = graph.declare(
+        f"{name}_phi",
+        kind,
+        0.0,
+        variance_of=name,
+        optional=True,
+        meaning=f"φ, the noise's variance in {name}",
+    )
     has_floor = is_one_number and moment.detail("variance_floor") is not None
     if graph.target.noise and not has_floor and moment.detail("relative_floor") is None:
         moment.node.update_kwarg("relative_floor", graph.target.noise.floor)
@@ -89,7 +97,7 @@ def _is_a_setting(part: Any) -> TypeGuard[Node | float]:
     inputs = (
         [n for n in ancestors([part]) if n.op == "placeholder"] if isinstance(part, Node) else []
     )
-    return all(node.meta["source"][0] in ("hyper", "step") for node in inputs)
+    return all(source is STEP or isinstance(source, Hyper) for source in map(source_of, inputs))
 
 
 def _variance(graph: RuleGraph, source: Node, a: Any) -> Any:

@@ -7,10 +7,13 @@ import functools
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.sources import OldState, Stream, source_of
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes.linear import NotLinear, coefficients, is_gradient, is_noise_free
 
+SQUARES = Stream("squared gradient")
+_MEANING = "the private estimate of the gradient's square"
 DROP_IT = "Pass `.noisy_grads` to drop the second stream on purpose."
 
 
@@ -50,7 +53,7 @@ def _is_the_gradient(x: Value) -> bool:
     (a,) = sources.values()
     uses_state = any(
         node.target in (marks.previous, marks.second_moment)
-        or node.meta.get("source", ("",))[0] == "state"
+        or isinstance(source_of(node), OldState)
         for node in ancestors([x.node], stop=is_noise_free)
     )
     return not isinstance(a, Value) and abs(a) == 1 and not uses_state
@@ -63,7 +66,7 @@ def _feed(graph: RuleGraph, moment: Value) -> None:
             f"The second stream estimates g², but {moment.detail('name')!r} averages the square "
             f"of something else, in `{square.node.meta['line'].text}`. {DROP_IT}"
         )
-    graph.replace(square, lambda _: graph.input("squares", None, graph.grad_spec, "g²"))
+    graph.replace(square, lambda _: graph.input(SQUARES, graph.grad_spec, "g²", meaning=_MEANING))
 
 
 def _with_fallback(graph: RuleGraph, moment: Value) -> Value:

@@ -10,6 +10,7 @@ from torch.fx import Node
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import Line
+from opake_compile.graph.sources import PARAM, OldState, is_like_the_gradient, source_of
 from opake_compile.graph.spec import Target
 from opake_compile.graph.value import Value
 
@@ -31,11 +32,11 @@ def precision(graph: RuleGraph) -> None:
         graph.update = (graph.param + Value(graph, graph.update)).node
 
     for node in graph.live():
-        value, (role, key) = Value(graph, node), node.meta.get("source", ("", None))
-        stored = graph.slots[key].dtype if role == "state" else target.param_dtype
-        may_differ = role in ("grad", "squares", "foreign")  # their dtype is the caller's choice
-        is_narrow = role in ("param", "state") and not value.spec.host and stored != value.dtype
-        if may_differ or is_narrow:
+        value, source = Value(graph, node), source_of(node)
+        stored = target.param_dtype if source is PARAM else value.dtype
+        if isinstance(source, OldState) and not value.spec.host:
+            stored = graph.slots[source.name].dtype
+        if is_like_the_gradient(source) or stored != value.dtype:
             graph.replace(value, lambda x: graph.mark(marks.load, x, dtype=x.dtype))
 
     def store(node: Node, dtype: torch.dtype, stochastic: bool, line: Line | None) -> Node:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks, spec
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.sources import Normal, Scalar
 from opake_compile.graph.value import Value
 
 
@@ -26,14 +27,14 @@ def private_noise(graph: RuleGraph) -> None:
             "would see the gradient without noise. Use a base from oc.optimizers, or a rule."
         )
     kind = graph.leaf_spec
-    terms = [graph.input("noise", spec.FRESH, kind, "z")]
+    terms = [graph.input(Normal(spec.FRESH), kind, "z")]
     if form.redrawn:
-        terms.append(graph.input("noise", spec.REDRAWN, kind, "z_1"))
+        terms.append(graph.input(Normal(spec.REDRAWN), kind, "z_1"))
     # Noise that was rounded for storage would not be the noise that the accounting assumes.
     terms += [graph.declare(name, kind, 0.0, dtype=kind.dtype) for name in form.ring]
     n = terms[0]
     if form.correlated:
-        weights = [graph.input("given", name, spec.NUMBER, name) for name in form.weights]
+        weights = [graph.input(Scalar(name), spec.NUMBER, name) for name in form.weights]
         n = weights[0] * n
         for weight, term in zip(weights[1:], terms[1:], strict=True):
             n = n + weight * term
@@ -41,7 +42,7 @@ def private_noise(graph: RuleGraph) -> None:
     if form.ring:
         graph.rings.append(form.ring)
         graph.writes[form.ring[-1]] = n.node
-    scale = graph.input("given", spec.SCALE, spec.NUMBER, spec.SCALE)
+    scale = graph.input(Scalar(spec.SCALE), spec.NUMBER, spec.SCALE)
 
     def add_noise(g: Value) -> Value:
         noised = graph.mark(marks.noised, g + scale * n)

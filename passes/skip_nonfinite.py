@@ -9,6 +9,7 @@ from opake_compile.graph.ops import op_name
 from opake_compile.graph.spec import NUMBER, SKIPPED
 from opake_compile.graph.value import Value
 from opake_compile.passes.guards import refuse_unseen_gradients
+from opake_compile.passes.paired_stream import SQUARES
 
 _SOLVERS = ("linalg_", "svd", "cholesky", "inverse", "pinverse")
 
@@ -27,7 +28,7 @@ def skip_nonfinite(graph: RuleGraph) -> None:
     refuse_unseen_gradients(graph, "skip_nonfinite")
     is_finite = graph.seen_grad.isfinite()
     if graph.target.paired:
-        is_finite = is_finite & graph.input("squares", None, graph.grad_spec, "g²").isfinite()
+        is_finite = is_finite & graph.input(SQUARES, graph.grad_spec, "g²").isfinite()
     finite = graph.total(~is_finite, "the gradient's faults") == 0
     finite.node.meta["label"] = "finite"
 
@@ -43,7 +44,7 @@ def skip_nonfinite(graph: RuleGraph) -> None:
 
     history = {name for ring in graph.rings for name in ring}
     for name in [name for name in graph.writes if name not in history]:
-        new, old = graph.writes[name], graph.input("state", name, graph.slots[name].spec, name)
+        new, old = graph.writes[name], graph.old(name)
         graph.line = new.meta["line"] or graph.slots[name].line
         graph.writes[name] = Value(graph, new).where(finite, old).node
     graph.line = graph.update.meta["line"] or graph.line

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -14,9 +14,31 @@ from torch.fx import Node
 from opake_compile.compiler import products
 from opake_compile.compiler.program import Program
 from opake_compile.compiler.rounding import random_bits, round_stochastically
-from opake_compile.compiler.stages import Stage, source_of
+from opake_compile.compiler.stages import Stage, input_source
 from opake_compile.graph import marks, ops
-from opake_compile.graph.host import Source
+from opake_compile.graph.sources import (
+    INTEGERS,
+    PARAM,
+    PLACE,
+    SCALARS,
+    UPDATE,
+    BaseUpdate,
+    Constant,
+    Elements,
+    Fixed,
+    Hyper,
+    IsNew,
+    Kept,
+    NewState,
+    Normal,
+    OldState,
+    Part,
+    Scalar,
+    Size,
+    Source,
+    Stream,
+    Total,
+)
 from opake_compile.graph.spec import Shape, Spec, spec_of
 
 Sizes = dict[str, int]
@@ -27,10 +49,6 @@ LENGTH = "n"
 
 WIDTH = "width"
 """The number of elements in each of those blocks."""
-
-SCALARS: Source = ("scalars", None)
-INTEGERS: Source = ("integers", None)
-PLACE: Source = ("place", None)
 
 _CHUNK = 1 << 15
 _CACHED = 1 << 18  # elements, over all operands, that stay in a core's cache while noise is made
@@ -101,11 +119,7 @@ class Operand(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """What the runtime puts in an operand.
-
-    Besides a graph's own inputs, the roles are "kept" and "part" (of a sum), with a node as the
-    key, and "new", with a state's name or `None` for the update.
-    """
+    """What the runtime puts in an operand."""
 
     source: Source
     spec: Spec
@@ -145,9 +159,10 @@ class Kernel:
         ]
         self.bindings = [Binding(source, Spec()) for source in (SCALARS, INTEGERS, PLACE)]
         for node in stage.inputs:
-            role, key = source_of(node)
-            key = node if role == "kept" else program.stored_name[key] if role == "state" else key
-            self._add(program, (role, key), spec_of(node))
+            source = input_source(node)
+            if isinstance(source, OldState):
+                source = OldState(program.stored_name[source.name])
+            self._add(program, source, spec_of(node))
         self.inputs = len(self.operands)
         self.destinations = [
             self._add(program, source, spec) for source, spec in _results(program, stage, mode)
@@ -189,7 +204,7 @@ class Kernel:
         for at, binding in enumerate(self.bindings):
             if binding.source == source:
                 return at
-        (role, _), layout, lead = source, self._layout, self._lead(spec)
+        layout, lead, is_noise = self._layout, self._lead(spec), isinstance(source, Normal)
         dtype = _dtype(program, source, spec, layout)
         dims: list[int | str] = []
         if spec.blocks_of and not self._flat:
@@ -210,16 +225,17 @@ class Kernel:
             axes = range(len(layout.order)) if spec.full and layout.order else spec.axes or ()
             self.axes |= {f"axis{axis}": axis for axis in axes if axis is not None}
             dims = [1 if axis is None else f"axis{axis}" for axis in axes]
-        order = layout.order if spec.full and role != "noise" else None
+        order = layout.order if spec.full and not is_noise else None
         if self._flat:
             dims = [LENGTH] * bool(spec.full or spec.blocks_of)
             dims += [WIDTH] * bool(spec.full and self._blocks)
         elif order:
             dims = [dims[axis] for axis in order]
         order = order and _behind(len(lead), order)
-        drawn = role == "noise" and layout.consecutive and (spec.full or not program.is_sharded)
+        per_row = isinstance(source, Part)
+        drawn = is_noise and layout.consecutive and (spec.full or not program.is_sharded)
         self.operands.append(
-            Operand((*lead, *dims), dtype, order, math.prod(lead), role == "part", drawn, spec.full)
+            Operand((*lead, *dims), dtype, order, math.prod(lead), per_row, drawn, spec.full)
         )
         self.bindings.append(Binding(source, spec))
         return len(self.operands) - 1
@@ -261,24 +277,31 @@ def _results(program: Program, stage: Stage, mode: Mode) -> list[Binding]:
     """Where each of a stage's outputs goes."""
     if not stage.writes:
         return [
-            Binding(("part" if node.target is marks.global_sum else "kept", node), spec_of(node))
+            Binding(Part(node) if node.target is marks.global_sum else Kept(node), spec_of(node))
             for node in stage.outputs
         ]
-    role = "state" if mode in (Mode.IN_PLACE, Mode.REUSE_STATE) else "new"
-    state = [Binding((role, name), program.slots[name].spec) for name in program.tensor_writes]
-    update = ("param" if mode == Mode.IN_PLACE else "new", None)
+    place = OldState if mode in (Mode.IN_PLACE, Mode.REUSE_STATE) else NewState
+    state = [Binding(place(name), program.slots[name].spec) for name in program.tensor_writes]
+    update = PARAM if mode == Mode.IN_PLACE else UPDATE
     return [*state, Binding(update, program.graph.leaf_spec)]
 
 
 def _dtype(program: Program, source: Source, spec: Spec, layout: Layout) -> torch.dtype:
-    role, key = source
-    if role in ("total", "part"):
-        return torch.float64
-    if role == "param" or source == ("new", None):
-        return program.target.param_dtype
-    if role in ("state", "new"):
-        return program.slots[key].dtype
-    return dict(layout.dtypes).get(source, spec.dtype)
+    match source:
+        case Total() | Part():
+            return torch.float64
+        case Fixed.PARAM | Fixed.UPDATE:
+            return program.target.param_dtype
+        case OldState(name) | NewState(name):
+            return program.slots[name].dtype
+        case Fixed.GRAD | Stream() | BaseUpdate():
+            return dict(layout.dtypes).get(source, spec.dtype)
+        case Fixed() | Normal() | Constant() | Kept():
+            return spec.dtype
+        case Hyper() | Scalar() | Size() | Elements() | IsNew():
+            raise AssertionError(f"{source} reaches a kernel only through the host's numbers")
+        case _:
+            assert_never(source)
 
 
 class _Input(NamedTuple):

@@ -14,14 +14,15 @@ import torch.distributed as dist
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opake_compile.compiler.stages import after_the_sums, cut, source_of
+from opake_compile.compiler.stages import after_the_sums, cut, input_source
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import host, marks, ops
 from opake_compile.graph.blocks import is_window
 from opake_compile.graph.equations import Printer
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.host import HostFunction, Number, Numbers, Source
+from opake_compile.graph.host import HostFunction, Number, Numbers
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.sources import PARAM, Constant, Normal, OldState, Size, Source, source_of
 from opake_compile.graph.spec import Shape, ShapeUse, Target, spec_of
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
@@ -66,7 +67,7 @@ def _run_passes(recipe: Recipe, graph: RuleGraph, observe: Observer | None = Non
 
 def size_inputs(shape: Shape) -> dict[Source, Number]:
     """A leaf's sizes, as inputs of a graph."""
-    return {("size", axis): size for axis, size in enumerate(shape)}
+    return {Size(axis): size for axis, size in enumerate(shape)}
 
 
 class Program:
@@ -99,7 +100,7 @@ class Program:
         writes = {self.stored_name[name]: node for name, node in graph.writes.items()}
         self.host_state = [name for name, slot in self.slots.items() if slot.spec.host]
         self.host_sources = [
-            (self.stored_name[name], ("state", name))
+            (self.stored_name[name], OldState(name))
             for name, slot in graph.slots.items()
             if slot.spec.host
         ]
@@ -125,11 +126,11 @@ class Program:
 
         self.results = [*(writes[name] for name in self.tensor_writes), graph.update]
         self.stages = cut(graph, self.results)
-        self.sources = {source_of(node) for stage in self.stages for node in stage.inputs}
-        self.draws = [key for role, key in self.sources if role == "noise"]
+        self.sources = {input_source(node) for stage in self.stages for node in stage.inputs}
+        self.draws = [source.stream for source in self.sources if isinstance(source, Normal)]
         self.is_sharded = bool(target.sharded_axes) and not graph.needs_whole_leaf
         self.reads_sizes = any(
-            role == "size" for role, _ in self.numbers.sources | self.guards.sources
+            isinstance(source, Size) for source in self.numbers.sources | self.guards.sources
         )
         live = [node for node in graph.live() if not spec_of(node).host]
         self.opaque = any(node.meta.get("opaque") or spec_of(node).axes is None for node in live)
@@ -222,7 +223,7 @@ def _is_full(node: Node) -> bool:
 
 def _works_flat(node: Node) -> bool:
     if node.op == "placeholder":
-        return _is_full(node) or (source_of(node)[0] == "constant" and not spec_of(node).shape)
+        return _is_full(node) or (isinstance(source_of(node), Constant) and not spec_of(node).shape)
     if node.target in (marks.global_sum, marks.worker_mean, marks.store, marks.block_scales):
         return _is_full(node.all_input_nodes[0])
     return ops.is_elementwise(ops.op_name(node)) and not node.meta.get("opaque")
@@ -234,18 +235,18 @@ def _evaluate(
     """Run the part of a graph that makes an initial value. Any other tensor lends only a shape."""
     values: dict[Node, Any] = {}
     for node in ancestors([result], stop=lambda n: spec_of(n).host or n.target in _FROM_THE_HOST):
-        role, key = source_of(node)
+        source = source_of(node)
         if node.target in _FROM_THE_HOST:
             number = HostFunction(node.all_input_nodes)(numbers)[0]
             values[node] = host.as_tensor(number, spec_of(node).dtype, param.device)
         elif spec_of(node).host:
             dtype = torch.bool if spec_of(node).dtype == torch.bool else param.dtype
             values[node] = host.as_tensor(HostFunction([node])(numbers)[0], dtype, param.device)
-        elif role == "constant":
-            values[node] = graph.constants[key].to(param.device, spec_of(node).dtype)
+        elif isinstance(source, Constant):
+            values[node] = graph.constants[source.index].to(param.device, spec_of(node).dtype)
         elif node.op == "placeholder":
             shape = spec_of(node).shape_for(tuple(param.shape))
-            values[node] = param if role == "param" else param.new_zeros(shape)
+            values[node] = param if source is PARAM else param.new_zeros(shape)
         else:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             call = node.target

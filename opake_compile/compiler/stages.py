@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from opake_compile.graph import marks, ops
 from opake_compile.graph.blocks import is_window
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.sources import Constant, Kept, Source, Total, source_of
 from opake_compile.graph.spec import spec_of
 from opake_compile.graph.walk import ancestors, copy_into
 
@@ -42,17 +43,16 @@ class Stage:
     splits: bool
 
 
-def source_of(node: Node) -> tuple[str, Any]:
-    """Where a stage's input comes from. Earlier stages' results have the role "kept"."""
+def input_source(node: Node) -> Source:
+    """Where a stage's input comes from."""
     if node.target is marks.global_sum:
-        return "total", node.kwargs["name"]
-    result: tuple[str, Any] = node.meta.get("source", ("kept", None))
-    return result
+        return Total(str(node.kwargs["name"]))
+    return source_of(node) or Kept(node)
 
 
 def is_per_leaf(node: Node) -> bool:
     """Whether each leaf has its own value of a stage's input."""
-    return source_of(node)[0] not in ("total", "constant")
+    return node.target is not marks.global_sum and not isinstance(source_of(node), Constant)
 
 
 def is_cheap(node: Node) -> bool:

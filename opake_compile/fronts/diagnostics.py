@@ -12,6 +12,7 @@ from torch.fx import Node
 from opake_compile.compiler.program import Program
 from opake_compile.graph.graph import Slot
 from opake_compile.graph.host import HostFunction
+from opake_compile.graph.sources import STEP, Total
 from opake_compile.graph.spec import SKIPPED
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
@@ -35,7 +36,7 @@ def _sum(tensor: Any) -> float:
 
 def _floor(slot: Slot, name: str, state: Mapping[str, Any], hypers: Hypers) -> Any:
     """The floor under `v − φ` at the last step, in the units in which `v` is stored."""
-    numbers = hypers.numbers | {("step", None): state["step"]}
+    numbers = hypers.numbers | {STEP: state["step"]}
     absolute, relative, hat = (
         HostFunction([part])(numbers)[0] if isinstance(part, Node) else part for part in slot.floors
     )
@@ -83,12 +84,12 @@ def _shares(phi: float, v: float, floored: float, count: float) -> dict[str, flo
 
 def _rms(last: LastStep | None) -> float | None:
     for program in last.schedule.programs if last else ():
-        for name, (role, key) in program.graph.clipped:
+        for name, source in program.graph.clipped:
             # A total with one value a worker was taken before the noise.
             if last is not None and name not in program.sums_per_worker:
                 totals, counts = last.schedule.totals, last.schedule.counts
-                name, key = (last.schedule.sums[program][own] for own in (name, key))
-                count = float(totals[key].tensor) if role == "total" else counts.get((role, key))
+                name, key = (last.schedule.sums[program][own] for own in (name, source.name))
+                count = float(totals[key].tensor) if isinstance(source, Total) else counts.get(key)
                 return math.sqrt(float(totals[name].tensor) / count) if count else None
     return None
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from opake_compile.compiler.program import Program
 from opake_compile.fronts.trees import Tree
-from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.graph.sources import GRAD, PARAM, BaseUpdate
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.schedule import Schedule
 
 
@@ -32,6 +33,6 @@ def run_bases(
         grads = tree.unflatten(inputs.tensors[GRAD])
         updates, inner[name] = base.update(grads, inner[name], params=own_tree, inplace=False)
         flat = tree.flatten(updates, f"updates of {name!r}")
-        source = ("foreign", name)
+        source = BaseUpdate(name)
         inputs.tensors[source] = schedule.leaves.checked(source, "base's update", flat, workers)
     return inner

@@ -16,6 +16,7 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.trees import Path
 from opake_compile.graph.host import Number
+from opake_compile.graph.sources import SIGMA
 from opake_compile.tracing.recipe import primitive
 
 
@@ -134,7 +135,7 @@ def require_all(names: Sequence[str], grads: Sequence[Any], wanted: Iterable[int
 
 def warn_about_sigma(programs: Sequence[Program], streams: Streams) -> None:
     """Say, at a first step, that a correction has no σ, or that σ may be taken for a request."""
-    is_used = any(("sigma", None) in program.numbers.sources for program in programs)
+    is_used = any(SIGMA in program.numbers.sources for program in programs)
     if streams.sigma is None and is_used:
         warnings.warn(
             "noise_bias_correction is on, but the gradients came with no σ, so it is taken as 0. "

@@ -16,9 +16,11 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts import foreign, gradients, private
 from opake_compile.fronts.trees import Path, Tree
+from opake_compile.graph.sources import GRAD, PARAM
+from opake_compile.passes.paired_stream import SQUARES
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Group
-from opake_compile.runtime.inputs import GRAD, PARAM, SQUARES, Inputs
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.leaves import Leaves
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.state import StateColumns

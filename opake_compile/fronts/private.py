@@ -18,9 +18,10 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.graph.sources import GRAD, Scalar
 from opake_compile.privacy import checks
 from opake_compile.privacy.ledger import Ledger, Release
-from opake_compile.runtime.inputs import GRAD, Inputs
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.sharding import is_dtensor, local
 from opake_compile.tracing.recipe import Options
@@ -274,7 +275,7 @@ def prepare(claim: Claim, leaves: Leaves, inputs: Inputs, mode: Mode) -> Step:
     grads = [] if claim.is_ours else [g for g in inputs.tensors[GRAD] if g is not None]
     release = ledger.release(claim.max_norm, names, sample, _fault(grads))
     inputs.keys |= release.keys
-    inputs.numbers |= release.numbers
+    inputs.numbers |= {Scalar(name): value for name, value in release.numbers.items()}
     inputs.sigma = release.sigma
     return Step(ledger, release, names, grads)
 

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import Kind, RuleGraph
+from opake_compile.graph.sources import OldState, source_of
 from opake_compile.graph.spec import spec_of
 from opake_compile.graph.walk import ancestors
 
@@ -41,8 +42,7 @@ class Divisors:
         self._graph, live = graph, graph.live()
         self._products = list(filter(_is_product, live))
         self._divisions = {node for node in live if any(_denominators([node]))}
-        sources = {node: node.meta["source"] for node in live if node.op == "placeholder"}
-        self._old = {node: key for node, (role, key) in sources.items() if role == "state"}
+        self._old = {n: old.name for n in live if isinstance(old := source_of(n), OldState)}
         self._names = {node: name for name, node in graph.writes.items()} | self._old
         self._parts = self._parts_of(_denominators(live))
         self.states = self._states_in(self._parts)

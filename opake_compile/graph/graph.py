@@ -14,10 +14,20 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opake_compile.graph import marks
-from opake_compile.graph.host import Source
 from opake_compile.graph.ops import LIKES, op_name
 from opake_compile.graph.record import record
 from opake_compile.graph.source import Line, line_of, rule_error, users_frame
+from opake_compile.graph.sources import (
+    GRAD,
+    PARAM,
+    SIGMA,
+    STEP,
+    Elements,
+    OldState,
+    Size,
+    Source,
+    Total,
+)
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
 from opake_compile.graph.sums import OwnSum, Use
 from opake_compile.graph.value import Value, unwrap
@@ -52,6 +62,7 @@ class Slot:
         identity: For such a number, the rule that keeps it and that rule's name for it.
         debiased: The rule divides it by `1 − decayᵗ`.
         optional: A checkpoint may lack it, as one from before its option was turned on does.
+        meaning: What a report says of it, if a pass has added it.
     """
 
     spec: Spec
@@ -70,6 +81,7 @@ class Slot:
     identity: tuple[Use, str] | None = None
     debiased: bool = False
     optional: bool = False
+    meaning: str = ""
 
 
 class _Use(Value):
@@ -110,41 +122,50 @@ class RuleGraph:
         self.taken: Node | None = None
         self.rings: list[list[str]] = []
         self.own_sums: dict[str, OwnSum] = {}
-        self.clipped: list[tuple[str, Source]] = []
+        self.clipped: list[tuple[str, Elements | Total]] = []
         self.honoured: set[str] = set()
         self.baked = False  # a number left the graph, so literals may vary from trace to trace
         self.needs_whole_leaf = False
         self.line: Line | None = None
         self.in_users_pass = False
         self.frames: dict[int, FrameType] = {}
-        self._inputs: dict[tuple[str, Any], Node] = {}
+        self._inputs: dict[Source, Node] = {}
         self.leaf_spec = Spec(shape, target.dtype, tuple(range(len(shape))), full=True)
         self.grad_spec = replace(self.leaf_spec, per_worker=target.workers is not None)
-        self.grad = self.input("grad", None, self.grad_spec, "g")
-        self.param = self.input("param", None, self.leaf_spec, "p")
-        self.step = self.input("step", None, INTEGER, "t")
+        self.grad = self.input(GRAD, self.grad_spec, "g")
+        self.param = self.input(PARAM, self.leaf_spec, "p")
+        self.step = self.input(STEP, INTEGER, "t")
         self.update: Node = self.grad.node
 
     def input(
-        self, role: str, key: Any, kind: Spec, label: str, number: float | None = None
+        self, source: Source, kind: Spec, label: str, number: float | None = None, meaning: str = ""
     ) -> Value:
-        """The input with this role and key. `number` is its value, if a rule may branch on it."""
-        if (role, key) not in self._inputs:
-            name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"{role}_{label}")
-            node = self.fx.placeholder(f"{name}_{len(self._inputs)}")
-            node.meta.update(source=(role, key), spec=kind, label=label, number=number, line=None)
-            self._inputs[role, key] = node
-        return Value(self, self._inputs[role, key])
+        """The input from a source.
+
+        Args:
+            number: Its value, if a rule may branch on it.
+            meaning: What a report says of it, if a pass has brought it in.
+        """
+        if source not in self._inputs:
+            name = "".join(c if c.isascii() and c.isalnum() else "_" for c in label)
+            node = self._inputs[source] = self.fx.placeholder(f"in_{name}_{len(self._inputs)}")
+            node.meta.update(source=source, spec=kind, label=label, line=None)
+            node.meta.update(number=number, meaning=meaning)
+        return Value(self, self._inputs[source])
+
+    def old(self, name: str) -> Value:
+        """A piece of state, as the last step left it."""
+        return self.input(OldState(name), self.slots[name].spec, name)
 
     def size(self, axis: int) -> Value:
         """The length of an axis of the whole leaf."""
         self.use_shape(ShapeUse.RANK)
-        return self.input("size", axis, INTEGER, f"shape[{axis}]", self.shape[axis])
+        return self.input(Size(axis), INTEGER, f"shape[{axis}]", self.shape[axis])
 
     @property
     def sigma(self) -> Value:
         """The standard deviation of the noise in each coordinate of the gradient."""
-        return self.input("sigma", None, NUMBER, "σ")
+        return self.input(SIGMA, NUMBER, "σ")
 
     def add(self, target: Any, args: Any, kwargs: Any, kind: Spec, **meta: Any) -> Value:
         """Append a call of a function, or of a method by its name."""
@@ -176,12 +197,13 @@ class RuleGraph:
         """The RMS of a value over the whole model."""
         value = value.to(self.target.dtype)
         if value.spec.full:
-            count = self.input("elements", name, INTEGER, "N")
+            count = self.input(Elements(name), INTEGER, "N")
         else:
             count = self.total(value.ones_like(), f"{name} count")
         if clipped:
-            source = count.node.meta.get("source") or ("total", count.detail("name"))
-            self.clipped.append((name, source))
+            self.clipped.append(
+                (name, Elements(name) if value.spec.full else Total(f"{name} count"))
+            )
         squares = self.total(value * value, name)
         squares.node.meta["label"] = "squares"
         result: Value = (squares / count).sqrt()
@@ -194,7 +216,7 @@ class RuleGraph:
         details = {"dtype": self.target.storage_dtype(name, kind), **details}
         details.setdefault("is_factor", not kind.full)
         self.slots[name] = Slot(kind, unwrap(init), self.current_line(), **details)
-        return self.input("state", name, kind, name)
+        return self.old(name)
 
     def use_shape(self, use: ShapeUse) -> None:
         """Record that the graph depends on the leaf's shape this much."""

@@ -16,13 +16,12 @@ import torch
 from torch.fx import Node
 
 from opake_compile.graph.ops import op_name
+from opake_compile.graph.sources import Source
 from opake_compile.graph.walk import ancestors
 
 Number = float | torch.Tensor
 Numbers = float | np.ndarray | torch.Tensor
 """One number for all the leaves of a bucket, or one for each."""
-Source = tuple[str, Any]
-"""Where an input comes from: a role, and a key within that role."""
 
 _SAME_NAME = (
     "sqrt exp expm1 log log1p log2 log10 sin cos tan tanh arctan floor ceil abs sign "

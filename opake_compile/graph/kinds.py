@@ -11,11 +11,11 @@ from torch.fx import Node
 from opake_compile.graph import marks, ops
 from opake_compile.graph.divisors import Divisors
 from opake_compile.graph.graph import Kind, RuleGraph
+from opake_compile.graph.sources import GRAD, BaseUpdate, Normal, OldState, source_of
 from opake_compile.graph.spec import spec_of
 from opake_compile.graph.walk import ancestors
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "sign": 0.0, "sgn": 0.0, "zeros_like": 0.0, "ones_like": 0.0}
-_DEGREES = {"grad": 1.0, "noise": 1.0, "foreign": 1.0}
 _ROUNDS = 3
 
 
@@ -56,11 +56,13 @@ def _operands(node: Node) -> list[Node]:
 def _degrees(graph: RuleGraph, known: dict[str, float]) -> dict[str, float]:
     found: dict[Node, float] = {}
     for node in ancestors(graph.writes.values()):
-        role, key = node.meta.get("source", ("", None))
+        source = source_of(node)
         args = [found[arg] if isinstance(arg, Node) else 0.0 for arg in node.args]
         name = ops.op_name(node)
-        if role:
-            found[node] = known.get(key, 0.0) if role == "state" else _DEGREES.get(role, 0.0)
+        if isinstance(source, OldState):
+            found[node] = known.get(source.name, 0.0)
+        elif source is not None:
+            found[node] = float(source is GRAD or isinstance(source, Normal | BaseUpdate))
         elif not spec_of(node).dtype.is_floating_point or spec_of(node).host:
             found[node] = 0.0
         elif node.target is marks.square:

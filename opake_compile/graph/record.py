@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 
 from opake_compile.graph import host, marks, ops
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.sources import Constant
 from opake_compile.graph.spec import ShapeUse, Spec
 from opake_compile.graph.spellings import SPELLINGS
 from opake_compile.graph.value import Recorder, Value, values_in
@@ -35,7 +36,7 @@ def as_operand(graph: Recorder, arg: Any) -> Any:
         if arg.ndim:
             graph.use_shape(ShapeUse.SHAPE)
         kind = Spec(tuple(arg.shape), dtype, None if arg.ndim else ())
-        return graph.input("constant", len(graph.constants) - 1, kind, "constant")
+        return graph.input(Constant(len(graph.constants) - 1), kind, "constant")
     if isinstance(arg, numbers.Real) and not isinstance(arg, bool):
         return int(arg) if isinstance(arg, numbers.Integral) else float(arg)
     return arg

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from opake_compile.graph import marks
 from opake_compile.graph.ops import op_name
 from opake_compile.graph.source import Line
+from opake_compile.graph.sources import Constant, Elements, OldState, Source, source_of
 from opake_compile.graph.walk import ancestors
 
 
@@ -40,17 +41,23 @@ class OwnSum(NamedTuple):
     line: Line
 
 
+def _spelling(source: Source | None, constants: Sequence[Tensor]) -> object:
+    match source:
+        case OldState(name):
+            return OldState(name.rpartition(".")[2])  # less a wrapper's prefix
+        case Constant(index):
+            return constants[index].tolist()
+        case Elements():
+            return Elements
+    return source
+
+
 def expression_of(result: Node, constants: Sequence[Tensor]) -> str:
     """A digest that is the same for the same maths, whichever rule or wrapper it stands in."""
     spelt: dict[Node, str] = {}
     for node in ancestors([result]):
         if node.op == "placeholder":
-            role, key = node.meta["source"]
-            if role == "state":
-                key = key.rpartition(".")[2]  # less a wrapper's prefix
-            elif role == "constant":
-                key = constants[key].tolist()
-            words: Any = role if role == "elements" else (role, key)
+            words = _spelling(source_of(node), constants)
         else:
             name, args = op_name(node), tuple(map_arg(node.args, spelt.__getitem__))
             if node.target in marks.HINTS or name == "to":

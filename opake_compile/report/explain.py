@@ -17,6 +17,7 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
 from opake_compile.graph.blocks import SMALL
+from opake_compile.graph.sources import GRAD, PARAM
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.privacy.plans import Plan
 from opake_compile.report.contents import BucketInfo, plural, size
@@ -28,7 +29,7 @@ from opake_compile.report.steps import LAST_STEP, kinds_of_step
 from opake_compile.report.survey import Survey
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
-from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import name_of_all
 

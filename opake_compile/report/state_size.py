@@ -11,6 +11,7 @@ from typing import Any
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph.host import HostFunction
+from opake_compile.graph.sources import Hyper, Size
 from opake_compile.report.contents import size
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
@@ -36,13 +37,13 @@ def _alternatives(
     """The options that a trace depends on, each with other values, the nearest first."""
     guards = [HostFunction([guard]).sources for guard in program.graph.guards]
     for key, value in values.items():
-        roles = {role for own in guards if ("hyper", key) in own for role, _ in own}
+        met = {type(source) for own in guards if Hyper(key) in own for source in own}
         if isinstance(value, bool):
             yield key, [not value]
-        elif "size" in roles and isinstance(value, (int, float)):
+        elif Size in met and isinstance(value, (int, float)):
             yield key, sorted((n for n in {1, *sizes} if n < value), reverse=True)
             yield key, sorted(n + 1 for n in sizes if n >= value)
-        elif roles and isinstance(value, int):  # a count, as of past gradients
+        elif met and isinstance(value, int):  # a count, as of past gradients
             yield key, [value >> at for at in range(1, value.bit_length())]
 
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opake_compile.compiler.program import Program
+from opake_compile.graph.sources import STEP, Size, Source
 from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.hyperparameters import Hyperparameters
-from opake_compile.runtime.scalars import STEP
 
 LAST_STEP = 1_000_000
 _EARLY = 4096
 
-_Test = tuple[Program, tuple[tuple[Any, float], ...]]
+_Test = tuple[Program, tuple[tuple[Source, float], ...]]
 """A branch, with the hyper-parameters and sizes that its tests read."""
 
 
@@ -46,8 +46,8 @@ def kinds_of_step(buckets: list[Bucket], hypers: Hyperparameters) -> list[Kind]:
         sources = bucket.program.tests.sources - {STEP}
         for at, leaf in enumerate(bucket.leaves):
             numbers = [
-                leaf.shape[key] if role == "size" else hypers.readable[role, key][leaf.group]
-                for role, key in sources
+                leaf.shape[s.axis] if isinstance(s, Size) else hypers.readable[s][leaf.group]
+                for s in sources
             ]
             test = bucket.program, tuple(zip(sources, map(float, numbers), strict=True))
             members.setdefault(test, []).append((bucket, at))

@@ -12,6 +12,7 @@ from opake_compile.backends.chain import Chain
 from opake_compile.backends.inductor import Assignment
 from opake_compile.backends.table import Listing, Table
 from opake_compile.compiler.program import Program
+from opake_compile.graph.sources import INTEGERS, PLACE, SCALARS, Part, Total
 from opake_compile.report import pointers
 from opake_compile.report.contents import Cost, KernelInfo, and_more, plural
 from opake_compile.report.graphs import Graph
@@ -171,7 +172,8 @@ def _bytes_moved(table: Table, places: set[int]) -> int:
     uses = [
         kernel.operands[at]
         for at in (*range(kernel.inputs), *kernel.destinations)
-        if kernel.bindings[at].source[0] not in ("scalars", "integers", "place", "total", "part")
+        if (source := kernel.bindings[at].source) not in (SCALARS, INTEGERS, PLACE)
+        and not isinstance(source, Total | Part)
         and not kernel.operands[at].drawn
     ]
     return sum(

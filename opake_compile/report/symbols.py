@@ -10,22 +10,19 @@ from torch.fx import Node
 
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
-
-_OF_THE_RULE = {
-    "grad": "the gradient",
-    "param": "the parameter",
-    "step": "the parameter's step, counted from 1",
-    "new": "whether this step starts the state",
-    "size": "the length of this axis of the parameter",
-    "constant": "a tensor that the rule holds",
-    "foreign": "the update from another library's transformation",
-}
-_DERIVED = {
-    "sigma": "the standard deviation of the gradient's noise",
-    "elements": "the number of elements in the sum over the model",
-    "squares": "the private estimate of the gradient's square",
-    "noise": "fresh Gaussian noise with standard deviation 1",
-}
+from opake_compile.graph.sources import (
+    SIGMA,
+    BaseUpdate,
+    Constant,
+    Elements,
+    Fixed,
+    IsNew,
+    Normal,
+    OldState,
+    Scalar,
+    Size,
+    source_of,
+)
 
 
 class Symbol(NamedTuple):
@@ -57,21 +54,31 @@ def symbols_of(graph: RuleGraph, names: Mapping[Node, str]) -> list[Symbol]:
 
 
 def _input(graph: RuleGraph, node: Node, name: str) -> Symbol | None:
-    role, key = node.meta["source"]
-    if role == "hyper":
-        return None
-    if role == "state" and (slot := graph.slots[key]).encodes:
-        what = "the scale of each block" if slot.spec.blocks_of else "the 8-bit codes"
-        less = ", less its φ" if f"{slot.encodes}:excess" in graph.slots else ""
-        return Symbol(name, f"{what} of {slot.encodes}{less}", True)
-    if role == "state" and (moment := graph.slots[key].variance_of):
-        return Symbol(name, f"φ, the noise's variance in {moment}", True)
-    if role == "state":  # It has another name if its own is taken, as `g` is.
-        which = "state" if name == key else f"the state {key!r}"
-        return Symbol(name, f"{which} as the last step left it", name != key)
-    if role in _DERIVED:
-        return Symbol(name, _DERIVED[role], True)
-    return Symbol(name, _OF_THE_RULE.get(role, f"an input of the kind {role!r}"))
+    if node.meta["meaning"]:
+        return Symbol(name, node.meta["meaning"], True)
+    match source := source_of(node):
+        case OldState(own) if graph.slots[own].meaning:
+            return Symbol(name, graph.slots[own].meaning, True)
+        case OldState(own):  # It has another name if its own is taken, as `g` is.
+            which = "state" if name == own else f"the state {own!r}"
+            return Symbol(name, f"{which} as the last step left it", name != own)
+        case Fixed():
+            return Symbol(name, source.value, source is SIGMA)
+        case IsNew():
+            return Symbol(name, "whether this step starts the state")
+        case Size():
+            return Symbol(name, "the length of this axis of the parameter")
+        case Constant():
+            return Symbol(name, "a tensor that the rule holds")
+        case BaseUpdate():
+            return Symbol(name, "the update from another library's transformation")
+        case Elements():
+            return Symbol(name, "the number of elements in the sum over the model", True)
+        case Normal():
+            return Symbol(name, "fresh Gaussian noise with standard deviation 1", True)
+        case Scalar():
+            return Symbol(name, "a number for the whole optimizer, from the host")
+    return None
 
 
 def _operation(node: Node) -> Symbol | None:

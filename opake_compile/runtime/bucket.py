@@ -11,14 +11,12 @@ from opake_compile.backends.noise import leaf_number
 from opake_compile.backends.table import Column, NoisePlace, Table
 from opake_compile.compiler.kernels import Kernel, Layout, Mode, Operand
 from opake_compile.compiler.program import Program
-from opake_compile.graph.host import Source
+from opake_compile.graph.sources import PARAM, OldState, Source, is_like_the_gradient
 from opake_compile.graph.spec import Spec
 from opake_compile.runtime.arguments import Arguments
 from opake_compile.runtime.leaves import Leaf
 
 Pick = Callable[[Sequence[Any]], Sequence[Any]]
-GIVEN = ("grad", "squares", "foreign", "param", "state")
-"""The roles of the tensors that each step brings."""
 
 
 def picker(indices: Sequence[int]) -> Pick:
@@ -59,7 +57,7 @@ class Bucket:
         for kernel in kernels:
             for (source, spec), operand in zip(kernel.bindings, kernel.operands, strict=True):
                 self.operands[source], self.specs[source] = operand, spec
-        self.given = [source for source in self.operands if source[0] in GIVEN]
+        self.given = [source for source in self.operands if _is_brought(source)]
         self.columns = {
             source: Column(arguments.reserve(len(leaves)))
             for source in dict.fromkeys([*self.given, *self.operands])
@@ -89,6 +87,10 @@ class Bucket:
         """How many rows each leaf has in a stage's table."""
         table = self.tables[stage]
         return [len(table.kernel.chunks(sizes)) for sizes in table.sizes]
+
+
+def _is_brought(source: Source) -> bool:
+    return source is PARAM or isinstance(source, OldState) or is_like_the_gradient(source)
 
 
 def _start(leaf: Leaf) -> int:

@@ -15,10 +15,12 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import Probe
 from opake_compile.compiler.program import Compiler, Program
 from opake_compile.errors import ConfigurationError, InputTypeError, RuleError, UnfitLeaf
+from opake_compile.graph.sources import GRAD, PARAM, Scalar
 from opake_compile.graph.spec import Target
+from opake_compile.passes.paired_stream import SQUARES
 from opake_compile.runtime import whole_leaves
 from opake_compile.runtime.hyperparameters import Group, Hyperparameters
-from opake_compile.runtime.inputs import GRAD, PARAM, SQUARES, Inputs
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.interrupts import Uninterrupted
 from opake_compile.runtime.keys import Keys
 from opake_compile.runtime.leaves import Leaf, Leaves
@@ -201,7 +203,7 @@ class Engine:
         with self._lock:
             try:
                 if (clip := self.recipe.options.grad_norm_clip) is not None:
-                    inputs.numbers["grad_norm_clip"] = float(clip)
+                    inputs.numbers[Scalar("grad_norm_clip")] = float(clip)
                 if calls := [stream for stream in schedule.draws if stream not in inputs.keys]:
                     inputs.keys |= self._keys.for_step(calls, inputs.step, schedule.leaves)
                 params = whole_leaves.gather(schedule, inputs) if schedule.whole else []

@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from opake_compile.compiler.kernels import Mode
 from opake_compile.graph import marks
+from opake_compile.graph.sources import Kept, Part, Source, Total
 from opake_compile.graph.spec import spec_of
 from opake_compile.runtime.operands import Operands
 
@@ -59,7 +60,7 @@ class Output(NamedTuple):
         return sharding.groups(None if spec.full else spec.axes)
 
 
-class Total:
+class GlobalSum:
     """One global sum. Each row writes a part, and they are added in a fixed order, in float64.
 
     Attributes:
@@ -83,7 +84,7 @@ class Total:
     def open(self) -> None:
         """Make the memory for the parts and the sum."""
         first = next(iter(self.parts.values()))[0]
-        lead = first.operands.bucket.operands["part", first.node].shape({})
+        lead = first.operands.bucket.operands[Part(first.node)].shape({})
         devices = [device for _, device in self.parts]
         for device in dict.fromkeys([*devices, *(r.bucket.leaf.device for r, _ in self.readers)]):
             self.values[device] = torch.zeros(lead, dtype=torch.float64, device=device)
@@ -94,7 +95,7 @@ class Total:
                 outputs, counts, rows.split([*map(sum, counts)]), strict=True
             ):
                 views = [mine[at] for at in itertools.accumulate(own[:-1], initial=0)]
-                _set(output.operands, ("part", output.node), views)
+                _set(output.operands, Part(output.node), views)
                 self._slices.append((output.operands, mine))
             total = self.values[device] if len(self.parts) == 1 else torch.empty_like(rows[0])
             # torch's own sum on a CPU depends on the number of threads.
@@ -102,7 +103,7 @@ class Total:
             self._sums.append((given, out, total, groups))
         for reader, name in self.readers:
             value = self.values[reader.bucket.leaf.device]
-            _set(reader, ("total", name), [value] * len(reader.bucket.leaves))
+            _set(reader, Total(name), [value] * len(reader.bucket.leaves))
 
     def clear(self) -> None:
         """Before a step, zero the parts that no row will write."""
@@ -129,7 +130,7 @@ class Total:
     def follow(self, empty: bool = False) -> None:
         """Make the sum with operations that autograd and vmap can follow, or get ready to."""
         outputs = list(itertools.chain.from_iterable(self.parts.values()))
-        columns = [output.operands.bucket.columns["part", output.node] for output in outputs]
+        columns = [output.operands.bucket.columns[Part(output.node)] for output in outputs]
         parts = [part for column in columns if not empty for part in column.tensors.values()]
         for column in columns:
             column.tensors = {}
@@ -140,10 +141,10 @@ class Total:
             self.values = {torch.device("cpu"): torch.zeros((), dtype=torch.float64, device="cpu")}
         for reader, name in self.readers:
             value = None if empty else self.tensor.to(reader.bucket.leaf.device)
-            reader.bucket.columns["total", name].tensors = [value] * len(reader.bucket.leaves)
+            reader.bucket.columns[Total(name)].tensors = [value] * len(reader.bucket.leaves)
 
 
-def _set(operands: Operands, source: Any, tensors: list[Tensor]) -> None:
+def _set(operands: Operands, source: Source, tensors: list[Tensor]) -> None:
     operands.bucket.columns[source].tensors = tensors
     operands.addresses(source)[:] = list(map(Tensor.data_ptr, tensors))
 
@@ -158,7 +159,7 @@ class Exchange:
 
     mode: Mode
     workers: Any
-    totals: list[Total] = field(default_factory=list)
+    totals: list[GlobalSum] = field(default_factory=list)
     shard_sums: list[Output] = field(default_factory=list)
     means: list[Output] = field(default_factory=list)
 
@@ -192,5 +193,5 @@ class Exchange:
 
 
 def _kept(output: Output) -> Tensor:
-    flat: Tensor = output.operands.bucket.columns["kept", output.node].tensors.flat
+    flat: Tensor = output.operands.bucket.columns[Kept(output.node)].tensors.flat
     return flat

@@ -9,10 +9,10 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.host import Source
+from opake_compile.graph.sources import PARAM, OldState, Source
 from opake_compile.runtime.allocation import allocate
 from opake_compile.runtime.bucket import Bucket
-from opake_compile.runtime.inputs import PARAM, Inputs
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import as_held, initial_state, shaped
 
@@ -49,8 +49,9 @@ def conformed(
     bucket: Bucket, inputs: Inputs, source: Source, active: Sequence[int]
 ) -> list[Tensor]:
     """These leaves' tensors, each copied if need be. A copy of state replaces it for good."""
-    (role, name), spec, dtype = source, bucket.specs[source], bucket.operands[source].dtype
-    column, result = inputs.state.columns[name] if role == "state" else inputs.tensors[source], []
+    spec, dtype = bucket.specs[source], bucket.operands[source].dtype
+    name = source.name if isinstance(source, OldState) else None
+    column, result = inputs.column(source), []
     for at in active:
         leaf, index = bucket.leaves[at], bucket.indices[at]
         tensor, (shape, strides) = local(column[index]), shaped(leaf, spec, bucket.workers)
@@ -64,13 +65,13 @@ def conformed(
             tensor = tensor.to(leaf.device, dtype)
         elif (
             tensor.dtype != dtype
-            or (role == "state" and tensor.device != leaf.device)
+            or (name and tensor.device != leaf.device)
             or tensor.is_sparse
             or tensor.is_neg()
             or not _lies_as(tensor, strides)
         ):
             tensor = allocate(shape, dtype, leaf.device, strides).copy_(tensor.detach().to_dense())
-            if role == "state":
+            if name:
                 inputs.state.put(name, [index], [as_held(leaf, spec, tensor)])
                 tensor = local(column[index], quickly=True)
         result.append(tensor)

@@ -8,7 +8,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opake_compile.graph.host import Number, Source
+from opake_compile.graph.host import Number
+from opake_compile.graph.sources import Hyper, Source
 from opake_compile.tracing.outside import OUTSIDE, outside_of
 from opake_compile.tracing.recipe import Hypers, Recipe
 
@@ -36,7 +37,7 @@ def _is_frozen(value: Any) -> bool:
 
 def _read(recipes: Sequence[Recipe], key: str, given: list[Any], step: int) -> _Setting:
     if set(map(type, given)) == {float} and min(given) >= 0 and not math.isnan(sum(given)):
-        numbers: dict[Source, list[Number]] = {("hyper", key): given}
+        numbers: dict[Source, list[Number]] = {Hyper(key): given}
         return _Setting(given, given, numbers, numbers, ((float,),) * len(given))
     values = given
     is_clip = any(r.addresses.get(key, ("",))[-1] == "update_rms_clip" for r in set(recipes))

@@ -5,13 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from opake_compile.graph.host import Number, Source
+from opake_compile.graph.host import Number
+from opake_compile.graph.sources import OldState, Source
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.state import StateColumns
-
-GRAD: Source = ("grad", None)
-PARAM: Source = ("param", None)
-SQUARES: Source = ("squares", None)
 
 
 @dataclass
@@ -25,7 +22,7 @@ class Inputs:
         step: The optimizer's count of the steps before this one.
         after_pair: The state has taken a paired stream before.
         keys: For each stream of noise that a pass added, its 32 bytes.
-        numbers: For each input with the role "given", its value.
+        numbers: For each `Scalar`, its value.
     """
 
     tensors: dict[Source, list[Any]]
@@ -35,4 +32,8 @@ class Inputs:
     step: int
     after_pair: bool = False
     keys: dict[Any, bytes] = field(default_factory=dict)
-    numbers: dict[str, Number] = field(default_factory=dict)
+    numbers: dict[Source, Number] = field(default_factory=dict)
+
+    def column(self, source: Source) -> list[Any]:
+        """Each leaf's tensor from a source that the step brings."""
+        return self.state.columns[source.name] if type(source) is OldState else self.tensors[source]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.graph.host import Source
+from opake_compile.graph.sources import Source
 from opake_compile.graph.spec import Shape
 from opake_compile.runtime.sharding import Sharding, is_dtensor, local, sharding_of
 

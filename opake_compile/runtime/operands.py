@@ -11,14 +11,27 @@ import torch
 from torch import Tensor
 
 from opake_compile import _torch
-from opake_compile.compiler.kernels import PLACE, Mode
+from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.host import Number, Source
+from opake_compile.graph.host import Number
+from opake_compile.graph.sources import (
+    GRAD,
+    PARAM,
+    PLACE,
+    STEP,
+    UPDATE,
+    Constant,
+    Kept,
+    NewState,
+    Normal,
+    OldState,
+    Source,
+)
 from opake_compile.runtime import given, own_operands
 from opake_compile.runtime.bucket import Bucket, picker
-from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
-from opake_compile.runtime.scalars import STEP, Scalars, gather, settings
+from opake_compile.runtime.inputs import Inputs
+from opake_compile.runtime.scalars import Scalars, gather, settings
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import ModelNumber, as_held, shaped
 
@@ -50,9 +63,8 @@ class Operands:
         self._is_followed = bucket.mode == Mode.DIFFERENTIABLE
         self._everyone = list(range(len(bucket.leaves)))
         self._from_model = picker(bucket.indices)
-        by_role = [(source[0], source) for source in bucket.columns]
-        self._made = [source for role, source in by_role if role in ("kept", "new")]
-        self._keys = {s: bucket.arguments.reserve(4) for role, s in by_role if role == "noise"}
+        self._made = [s for s in bucket.columns if s is UPDATE or isinstance(s, Kept | NewState)]
+        self._keys = {s: bucket.arguments.reserve(4) for s in bucket.columns if type(s) is Normal}
         self._packings: dict[Source, own_operands.Packing] = {}
         self._guard: Callable[..., bool] | None = None
         self.active: list[int] = []
@@ -80,8 +92,8 @@ class Operands:
     def _place_constants(self) -> None:
         bucket, device = self.bucket, self.bucket.leaf.device
         for source, column in bucket.columns.items():
-            if source[0] == "constant":
-                constant = bucket.program.graph.constants[source[1]]
+            if isinstance(source, Constant):
+                constant = bucket.program.graph.constants[source.index]
                 constant = constant.to(device, bucket.operands[source].dtype).contiguous()
                 column.tensors = [constant] * len(self._everyone)
                 self.addresses(source)[:] = 0 if self._is_followed else constant.data_ptr()
@@ -126,10 +138,7 @@ class Operands:
     def load(self, inputs: Inputs) -> bool:
         """Take the step's tensors, and give whether any lies elsewhere than at the last step."""
         bucket, pick, state = self.bucket, self._pick, inputs.state.columns
-        columns = [
-            pick(state[source[1]] if source[0] == "state" else inputs.tensors[source])
-            for source in bucket.given
-        ]
+        columns = [pick(inputs.column(source)) for source in bucket.given]
         if bucket.leaf.sharding is not None and not self._is_followed:
             columns = [[local(tensor, quickly=True) for tensor in column] for column in columns]
         tensors = list(itertools.chain.from_iterable(columns))
@@ -165,8 +174,9 @@ class Operands:
     def _refuse_without_memory(self, tensors: list[Tensor], pointers: list[int]) -> None:
         for at, (tensor, pointer) in enumerate(zip(tensors, pointers, strict=True)):
             if not pointer and tensor.numel():
-                (role, name), leaf = self.owner(at)
-                what = {"grad": "gradient", "state": f"state {name!r}"}.get(role, "tensor")
+                source, leaf = self.owner(at)
+                what = "gradient" if source is GRAD else "tensor"
+                what = f"state {source.name!r}" if isinstance(source, OldState) else what
                 raise ConfigurationError(
                     f"The {what} of {self.bucket.leaves[leaf].name!r} has no memory. Its storage "
                     "was freed or offloaded; bring it back before the step."
@@ -183,16 +193,16 @@ class Operands:
         self.scalars.compute(inputs, shared, self._rows, self._own, self._pick)
         if self._is_followed:
             self._place_constants()
-        for source in self._made:
+        for made in self._made:
             if self._is_followed:
-                bucket.columns[source].tensors = {}
+                bucket.columns[made].tensors = {}
                 continue
-            packed = self._packings[source].allocate(self.addresses(source))
-            bucket.columns[source].tensors = packed
-            if source[0] == "kept" and not self.is_whole:
+            packed = self._packings[made].allocate(self.addresses(made))
+            bucket.columns[made].tensors = packed
+            if isinstance(made, Kept) and not self.is_whole:
                 packed.flat.zero_()
         for source, word in self._keys.items():
-            key, column = inputs.keys[source[1]], bucket.columns[source]
+            key, column = inputs.keys[source.stream], bucket.columns[source]
             bucket.arguments.host[word : word + 4] = np.frombuffer(key, np.int64)
             column.tensors = own_operands.Noise(bucket, source, key)
             if not bucket.operands[source].drawn and not self._is_followed:
@@ -208,14 +218,13 @@ class Operands:
                 for at, param in zip(self.active, self._pick(inputs.tensors[PARAM]), strict=True):
                     local(param, quickly=True).copy_(bucket.columns[PARAM].tensors[at])
         for source in self._made:
-            role, name = source
-            if role == "new" and name is None:
+            if source is UPDATE:
                 for index, update in zip(
                     self.indices, self._own(self._made_for(source)), strict=True
                 ):
                     updates[index] = update
-            elif role == "new":
-                self._replace_state(inputs, name, self._made_for(source))
+            elif isinstance(source, NewState):
+                self._replace_state(inputs, source.name, self._made_for(source))
         for ring in bucket.program.rings:
             aged = [self._pick(state.columns[name]) for name in (ring[-1], *ring[:-1])]
             for name, values in zip(ring, aged, strict=True):

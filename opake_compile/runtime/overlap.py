@@ -12,8 +12,8 @@ from torch import Tensor
 
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.host import Source
-from opake_compile.runtime.inputs import PARAM, Inputs
+from opake_compile.graph.sources import PARAM, OldState, Source
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.operands import Operands
 from opake_compile.runtime.sharding import local
@@ -68,9 +68,9 @@ class Overlaps:
                 copied.add(min(a, b, key=lambda use: (use.source == PARAM, use.is_written))[:2])
         with torch.inference_mode(False):
             for source, index in copied:
-                if source[0] == "state":
-                    copy = inputs.state.columns[source[1]][index].detach().clone()
-                    inputs.state.put(source[1], [index], [copy])
+                if isinstance(source, OldState):
+                    copy = inputs.column(source)[index].detach().clone()
+                    inputs.state.put(source.name, [index], [copy])
                 else:
                     column = inputs.tensors[source] = list(inputs.tensors[source])
                     column[index] = column[index].detach().clone()
@@ -79,7 +79,7 @@ class Overlaps:
 
 def _use(operands: Operands, pointer: int) -> _Use:
     bucket, (source, at) = operands.bucket, operands.owner(pointer)
-    is_written = source[0] == "state" or (source == PARAM and bucket.mode == Mode.IN_PLACE)
+    is_written = isinstance(source, OldState) or (source == PARAM and bucket.mode == Mode.IN_PLACE)
     return _Use(source, bucket.indices[at], bucket.leaves[at], is_written)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from opake_compile.backends import noise
 from opake_compile.compiler.rounding import first_place
 from opake_compile.graph import marks
-from opake_compile.graph.host import Source
+from opake_compile.graph.sources import Kept, Source
 from opake_compile.graph.spec import spec_of
 from opake_compile.runtime.allocation import Pool
 from opake_compile.runtime.bucket import Bucket
@@ -28,7 +28,7 @@ class Packing:
         pairs = [shaped(leaf, bucket.specs[source], bucket.workers) for leaf in bucket.leaves]
         self.shapes, self.strides = zip(*pairs, strict=True)
         # A GPU loads faster from aligned addresses. What is sent has no gaps, which would leak.
-        is_sent = getattr(source[1], "target", None) in marks.EXCHANGES
+        is_sent = isinstance(source, Kept) and source.node.target in marks.EXCHANGES
         unit = 1 if is_sent or self.device.type == "cpu" else 16
         sizes = [-(-math.prod(shape) // unit) * unit for shape in self.shapes]
         *self.offsets, self._total = [0, *itertools.accumulate(sizes)]

@@ -15,10 +15,10 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks
 from opake_compile.graph.blocks import scales_shape
-from opake_compile.graph.host import Source
+from opake_compile.graph.sources import Source, Total
 from opake_compile.runtime.arguments import Arguments
 from opake_compile.runtime.bucket import Bucket
-from opake_compile.runtime.exchanges import Exchange, Output, Total
+from opake_compile.runtime.exchanges import Exchange, GlobalSum, Output
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.operands import Operands
 from opake_compile.tracing.recipe import Options
@@ -114,13 +114,13 @@ def _sums_among(nodes: Sequence[Node], names: Mapping[str, str]) -> list[str]:
 
 def order_reads(
     buckets: Sequence[Operands], mode: Mode, options: Options
-) -> tuple[list[RunStage | Exchange], dict[str, Total]]:
+) -> tuple[list[RunStage | Exchange], dict[str, GlobalSum]]:
     """The stages that read, in rounds with an exchange after each; and the global sums."""
-    totals = {name: Total() for operands in buckets for name in operands.parts.values()}
+    totals = {name: GlobalSum() for operands in buckets for name in operands.parts.values()}
     for operands in buckets:
-        for role, name in operands.bucket.columns:
-            if role == "total":
-                totals[operands.sums[name]].readers.append((operands, name))
+        for source in operands.bucket.columns:
+            if isinstance(source, Total):
+                totals[operands.sums[source.name]].readers.append((operands, source.name))
     entries: list[RunStage | Exchange] = []
     waiting = {b: 0 for b in buckets if len(b.bucket.tables) > 1}
     open_ = dict(totals)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
+from opake_compile.graph.sources import PARAM
 from opake_compile.passes.paired_stream import DROP_IT
-from opake_compile.runtime.inputs import PARAM
 from opake_compile.runtime.operands import counts_on_a_device
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.tracing.recipe import Recipe

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opake_compile.compiler.kernels import INTEGERS, SCALARS, Mode
+from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.rounding import rounding_seed
-from opake_compile.graph.host import Number, Numbers, Source, as_tensor
+from opake_compile.graph.host import Number, Numbers, as_tensor
+from opake_compile.graph.sources import INTEGERS, SCALARS, SIGMA, STEP, Hyper, IsNew, Size, Source
 from opake_compile.runtime.bucket import Bucket, Pick
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
@@ -20,8 +21,6 @@ from opake_compile.runtime.state import ModelNumber
 _LARGE = 1e38
 _PLAIN = {float, int}
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
-STEP: Source = ("step", None)
-_SIGMA: Source = ("sigma", None)
 
 
 def gather(values: Sequence[Any]) -> Numbers:
@@ -56,11 +55,11 @@ def settings(
     bucket: Bucket, sources: Iterable[Source], by_group: Mapping[Source, list[Number]], pick: Pick
 ) -> dict[Source, Numbers]:
     """Those of some inputs that are hyper-parameters or sizes, for the leaves that are picked."""
-    result = {}
+    result: dict[Source, Numbers] = {}
     for source in sources:
-        if source[0] == "size":
-            result[source] = gather([leaf.shape[source[1]] for leaf in pick(bucket.leaves)])
-        elif source[0] == "hyper":
+        if isinstance(source, Size):
+            result[source] = gather([leaf.shape[source.axis] for leaf in pick(bucket.leaves)])
+        elif isinstance(source, Hyper):
             values = by_group[source]
             is_shared = len(values) == 1 or bucket.leaves[0].group == bucket.leaves[-1].group
             leaves = bucket.leaves[:1] if is_shared else pick(bucket.leaves)
@@ -84,12 +83,12 @@ class Scalars:
             words = -(-count * width * dtype.itemsize // 8)
             self._places[source] = bucket.arguments.reserve(words), words, width, dtype
         self._host: dict[Source, np.ndarray] = {}
-        self._uses_sigma = _SIGMA in self._program.numbers.sources
+        self._uses_sigma = SIGMA in self._program.numbers.sources
         program = self._program
         self._asked = [
-            (("new", slot.encodes or name), program.stored_name[name])
+            (IsNew(slot.encodes or name), program.stored_name[name])
             for name, slot in program.graph.slots.items()
-            if ("new", slot.encodes or name) in program.numbers.sources
+            if IsNew(slot.encodes or name) in program.numbers.sources
         ]
         self._for: tuple[Hyperparameters | None, Any] = None, None
         self._settings: dict[Source, Numbers] = {}
@@ -123,7 +122,7 @@ class Scalars:
         given[STEP] = self._steps = gather(pick(columns["step"])) + 1
         if self._uses_sigma:
             sigma = inputs.sigma
-            given[_SIGMA] = gather(pick(sigma)) if isinstance(sigma, list) else sigma
+            given[SIGMA] = gather(pick(sigma)) if isinstance(sigma, list) else sigma
         for source, name in self._asked:
             started = inputs.state.started.get(name)
             indices = own(self._bucket.indices) if started else ()

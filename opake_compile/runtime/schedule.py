@@ -13,10 +13,10 @@ from opake_compile.backends.chain import Chain
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
-from opake_compile.graph.host import Number, Source
+from opake_compile.graph.sources import GRAD, PARAM, Elements
 from opake_compile.runtime import overlap
 from opake_compile.runtime.hyperparameters import Hyperparameters
-from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.meeting import shared_names
 from opake_compile.runtime.operands import Operands
@@ -66,7 +66,7 @@ class Schedule:
         self.reads, self.totals = order_reads(self._operands, mode, options)
         self.writes = [RunStage(b, len(b.bucket.tables) - 1) for b in self._operands]
         self.stages = [entry for entry in (*self.reads, *self.writes) if type(entry) is RunStage]
-        self.counts: dict[Source, Number] = {}
+        self.counts: dict[str, int] = {}
         self._empty = [at for at, leaf in enumerate(leaves.items) if leaf and 0 in leaf.shape]
         self._everyone = sum(leaf is not None for leaf in leaves.items)
         self._on_a_gpu = any(arguments.device.type == "cuda" for arguments in self.arguments)
@@ -169,15 +169,14 @@ class Schedule:
         if self._unbuilt:
             self._build(chain)
 
-        counts: dict[Source, Number] = {}
+        counts: dict[str, int] = {}
         self.counts = counts
         for operands in active if self.totals else ():
             for name in operands.parts.values():
-                counts["elements", name] = counts.get(("elements", name), 0) + operands.elements
-        given = {("given", name): value for name, value in inputs.numbers.items()}
+                counts[name] = counts.get(name, 0) + operands.elements
         for operands in active:
-            own = {("elements", k): counts["elements", name] for k, name in operands.sums.items()}
-            operands.prepare(inputs, given | own)
+            own = {Elements(k): counts[name] for k, name in operands.sums.items()}
+            operands.prepare(inputs, {**inputs.numbers, **own})
         for arguments in self.arguments:
             arguments.upload()
         for operands in active:

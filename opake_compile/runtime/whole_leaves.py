@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from opake_compile.compiler.kernels import Mode
+from opake_compile.graph.sources import GRAD, PARAM
 from opake_compile.runtime.exchanges import all_reduce, count_collectives
-from opake_compile.runtime.inputs import GRAD, PARAM, Inputs
+from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import Sharding, local, sharding_of

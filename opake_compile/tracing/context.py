@@ -12,6 +12,7 @@ from opake_compile.errors import ConfigurationError, UnfitLeaf
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.sources import Hyper, Size, source_of
 from opake_compile.graph.spec import NUMBER, ShapeUse, Spec
 from opake_compile.graph.sums import Use
 from opake_compile.graph.value import Value
@@ -80,7 +81,7 @@ def require(condition: Any, message: str, *, at_call: bool = False) -> None:
         return
     if isinstance(condition, Value) and condition.node.meta.get("number") is None:
         inputs = [n for n in ancestors([condition.node]) if n.op == "placeholder"]
-        if all(node.meta["source"][0] in ("hyper", "size") for node in inputs):
+        if all(isinstance(source_of(node), Hyper | Size) for node in inputs):
             return
     branches = set(tracer.graph.guards) if tracer else set()
     holds = bool(condition)

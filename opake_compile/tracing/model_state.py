@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opake_compile.graph import marks
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.sources import STEP, OldState, Size, source_of
 from opake_compile.graph.spec import NUMBER
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
@@ -27,7 +28,7 @@ class ModelState:
             raise rule_error(f"A state's name must be a string; got {name!r}.")
         graph, name = self._graph, self._prefix + name
         if name in graph.slots and graph.slots[name].shared:
-            return as_tensor(graph.input("state", name, NUMBER, name))
+            return as_tensor(graph.old(name))
         start = self._tracer.as_value(init)
         if not start.spec.host or self._leafs_own(start):
             raise rule_error(f"The init of the model's {name!r} must be one number for all leaves.")
@@ -54,6 +55,8 @@ class ModelState:
     def _leafs_own(self, value: Value) -> bool:
         nodes = ancestors([value.node], stop=lambda node: node.target is marks.global_sum)
         return any(
-            role in ("step", "size") or (role == "state" and not self._graph.slots[key].shared)
-            for role, key in (node.meta["source"] for node in nodes if node.op == "placeholder")
+            source is STEP
+            or isinstance(source, Size)
+            or (isinstance(source, OldState) and not self._graph.slots[source.name].shared)
+            for source in map(source_of, nodes)
         )

@@ -26,11 +26,11 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.host import Source
 from opake_compile.graph.source import Line, rule_error
+from opake_compile.graph.sources import Hyper
 from opake_compile.tracing.recipe import Recipe, is_transformation, recipe_of
 
-OUTSIDE: Source = ("hyper", "globals")
+OUTSIDE = Hyper("globals")
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device, range)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _PURE = {"torch", "opake_compile", "math", "operator", "_operator", "functools", "builtins"}

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.host import Number, Source
+from opake_compile.graph.host import Number
+from opake_compile.graph.sources import Hyper, Source
 from opake_compile.privacy.plans import KEYED, Plan
 
 MARK_OPTIONS: dict[str, Any] = {
@@ -311,5 +312,5 @@ def _sort(hypers: Hypers, label: str, value: Any) -> Any:
         readable = value = float(value)
     if isinstance(readable, float) and math.isnan(readable):
         raise ConfigurationError(f"{label} must be a number; got nan.")
-    hypers.numbers["hyper", label], hypers.readable["hyper", label] = value, readable
+    hypers.numbers[Hyper(label)], hypers.readable[Hyper(label)] = value, readable
     return int if is_whole else type(readable)

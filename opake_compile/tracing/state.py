@@ -12,6 +12,7 @@ from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
+from opake_compile.graph.sources import BaseUpdate, IsNew
 from opake_compile.graph.spec import INTEGER, NUMBER, Spec, Target
 from opake_compile.graph.sums import Use
 from opake_compile.graph.value import Value
@@ -59,7 +60,7 @@ class RuleState:
         It is for `torch.where`, and not for an `if`.
         """
         graph = self._graph
-        is_made = graph.input("new", self._prefix + name, NUMBER, f"{name}_is_new") > 0
+        is_made = graph.input(IsNew(self._prefix + name), NUMBER, f"{name}_is_new") > 0
         if graph.target.in_place and not graph.target.skip_nonfinite:
             return as_tensor(is_made)
         return as_tensor(is_made | (graph.step == 1))  # `init`, or a skipped step, has made it
@@ -164,7 +165,7 @@ class RuleState:
                 "result of state.read."
             )
         graph.foreign[self._prefix + name] = (base, p.node.kwargs["name"] if is_read else None)
-        return as_tensor(graph.input("foreign", self._prefix + name, graph.grad_spec, name))
+        return as_tensor(graph.input(BaseUpdate(self._prefix + name), graph.grad_spec, name))
 
     def _hat(self, name: str, decay: Any) -> Any:
         self._graph.slots[self._prefix + name].debiased = True
@@ -178,7 +179,7 @@ class RuleState:
             raise rule_error(f"A state's name must be a string; got {name!r}.")
         graph, name = self._graph, self._prefix + name
         if name in graph.slots and not graph.slots[name].shared:
-            return graph.input("state", name, graph.slots[name].spec, name)
+            return graph.old(name)
         init = as_operand(graph, init)
         if not isinstance(init, (Value, int, float)):
             raise rule_error(

@@ -17,10 +17,21 @@ from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.host import HostFunction, Source
+from opake_compile.graph.host import HostFunction
 from opake_compile.graph.kinds import classify
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import Line, is_users, rule_error
+from opake_compile.graph.sources import (
+    PARAM,
+    STEP,
+    Constant,
+    Hyper,
+    IsNew,
+    OldState,
+    Size,
+    Source,
+    source_of,
+)
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
@@ -45,11 +56,11 @@ def _with_inputs(graph: RuleGraph, recipe: Recipe, hypers: Hypers) -> Recipe:
     def stand_in(label: str, value: Any) -> Any:
         if isinstance(value, (tuple, list)):
             return tuple(stand_in(f"{label}[{at}]", item) for at, item in enumerate(value))
-        if ("hyper", label) not in hypers.readable:
+        if Hyper(label) not in hypers.readable:
             return value
-        number = hypers.readable["hyper", label]
+        number = hypers.readable[Hyper(label)]
         known = number if isinstance(number, float) else None
-        return graph.input("hyper", label, INTEGER if is_integer(value) else NUMBER, label, known)
+        return graph.input(Hyper(label), INTEGER if is_integer(value) else NUMBER, label, known)
 
     values = {at: stand_in(key, hypers.values[key]) for key, at in recipe.addresses.items()}
 
@@ -115,8 +126,8 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
 
 def first_step(graph: RuleGraph, hypers: Hypers, most: int = _STEPS_TRIED) -> int | None:
     """The first step that gives the answers of a graph's trace, if there is one up to `most`."""
-    inputs: dict[Source, Any] = {("step", None): np.arange(1.0, most + 1), **hypers.readable}
-    inputs |= {("size", axis): size for axis, size in enumerate(graph.shape)}
+    inputs: dict[Source, Any] = {STEP: np.arange(1.0, most + 1), **hypers.readable}
+    inputs |= {Size(axis): size for axis, size in enumerate(graph.shape)}
     found = zip(HostFunction(list(graph.tests))(inputs), graph.tests.values(), strict=True)
     fits = functools.reduce(np.logical_and, [a == b for a, b in found], True)
     return int(np.argmax(fits)) + 1 if np.any(fits) else None
@@ -190,8 +201,9 @@ def _check_inits(recipe: Recipe, graph: RuleGraph) -> None:
             continue
         nodes = ancestors([slot.init], stop=lambda node: ops.op_name(node) in ops.LIKES)
         for node in nodes:
-            role = node.meta["source"][0] if node.op == "placeholder" else "param"
-            if role not in ("param", "hyper", "size", "constant") or "name" in node.kwargs:
+            source = source_of(node)
+            is_known = source in (None, PARAM) or isinstance(source, Hyper | Size | Constant)
+            if not is_known or "name" in node.kwargs:
                 if any(n.target is marks.noise_free and node in ancestors([n]) for n in nodes):
                     raise ConfigurationError(
                         f"{recipe.name} cannot run: the base starts its state {name!r} from the "
@@ -228,12 +240,13 @@ def _check_names(graphs: list[RuleGraph]) -> None:
     for graph in graphs:
         may_rest = not all(guard.meta.get("required") for guard in graph.guards)
         for node in graph.fx.find_nodes(op="placeholder"):
-            role, name = node.meta["source"]
-            if role == "new" and name not in graph.slots:
-                raise rule_error(f"is_new asks about {name!r}, which is no state.", graph.line)
-        unread = [n for n in graph.writes if ("state", n) not in used]
+            if isinstance(asked := source_of(node), IsNew) and asked.name not in graph.slots:
+                raise rule_error(
+                    f"is_new asks about {asked.name!r}, which is no state.", graph.line
+                )
+        unread = [n for n in graph.writes if OldState(n) not in used]
         for name in sorted(graph.slots.keys() - written):
-            slot, source = graph.slots[name], ("state", name)
+            slot, source = graph.slots[name], OldState(name)
             heirs = [
                 other
                 for other in unread
@@ -277,7 +290,7 @@ def trace(
     job = _Job(recipe, hypers, shape, target, at_call)
     graphs = outside_of(recipe).checked(lambda: _trace_all(job))
     for graph in graphs if OUTSIDE in hypers.readable else ():
-        version = graph.input(*OUTSIDE, NUMBER, OUTSIDE[1]).node
+        version = graph.input(OUTSIDE, NUMBER, OUTSIDE.name).node
         graph.guards[version], version.meta["required"] = float(hypers.readable[OUTSIDE]), True
     _check_names(graphs)
     _check_hats(graphs)

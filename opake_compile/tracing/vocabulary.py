@@ -10,6 +10,7 @@ from torch import Tensor
 from opake_compile.errors import RuleError
 from opake_compile.graph import marks
 from opake_compile.graph.source import line_of, users_frame
+from opake_compile.graph.sources import Normal
 from opake_compile.graph.sums import OwnSum, expression_of
 from opake_compile.graph.value import Value
 from opake_compile.tracing.context import ACTIVE, Tracer, as_tensor, require
@@ -72,7 +73,7 @@ def gaussian(like: Tensor, stddev: float | Tensor) -> Tensor:
             return as_tensor(value.zeros_like())
     per_worker = graph.grad_spec.per_worker
     kind = replace(value.spec, dtype=graph.target.dtype, host=False, per_worker=per_worker)
-    return as_tensor(scale * graph.input("noise", draw, kind, "ω"))
+    return as_tensor(scale * graph.input(Normal(draw), kind, "ω"))
 
 
 def worker_mean(x: Tensor) -> Tensor:
