@@ -13,6 +13,7 @@ from opake_compile.fronts.opacus import attach_opacus
 from opake_compile.fronts.private import ClippedPytree
 from opake_compile.fronts.rule import rule
 from opake_compile.fronts.trainer import trainer_callback
+from opake_compile.graph.declarations import Option, graph_pass
 from opake_compile.report.explain import explain
 from opake_compile.report.report import Report
 from opake_compile.tracing.context import require
@@ -39,6 +40,7 @@ __all__ = [
     "ConfigurationError",
     "InputTypeError",
     "NoisedPytree",
+    "Option",
     "Report",
     "RuleError",
     "RuleState",
@@ -54,6 +56,7 @@ __all__ = [
     "global_norm",
     "global_rms",
     "global_sum",
+    "graph_pass",
     "make_private",
     "optim",
     "optimizer_class",

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from opake_compile.graph import marks
+from opake_compile.graph.declarations import Option, graph_pass, is_number
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.sources import Scalar
-from opake_compile.graph.spec import NUMBER
 from opake_compile.graph.value import Value
 from opake_compile.passes.guards import refuse_unseen_gradients
 
 
+def _is_bound(value: object) -> bool:
+    return is_number(value) and cast(float, value) > 0
+
+
+@graph_pass({"grad_norm_clip": Option(None, _is_bound, "a number above 0, or None")})
 def grad_norm_clip(graph: RuleGraph) -> None:
     """Scale the gradient as `clip_grad_norm_` does.
 
@@ -20,13 +24,13 @@ def grad_norm_clip(graph: RuleGraph) -> None:
 
     The factor counts as free of noise, so the correction scales σ by it.
     """
-    if not graph.target.grad_norm_clip:
+    if graph.option("grad_norm_clip") is None:
         return
     refuse_unseen_gradients(graph, "grad_norm_clip")
 
     def clipped(g: Value) -> Any:
         norm = graph.total(g * g, "the gradient's squares").sqrt()
-        bound = graph.input(Scalar("grad_norm_clip"), NUMBER, "grad_norm_clip")
+        bound = graph.scalar("grad_norm_clip")
         factor = (bound / (norm + 1e-6)).clamp_max(1.0)
         norm.node.meta["label"], factor.node.meta["label"] = "grad_norm", "grad_factor"
         return g * graph.mark(marks.noise_free, factor)

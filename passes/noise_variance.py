@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from torch.fx import Node
 
-from opake_compile.graph import marks, ops
+from opake_compile.graph import marks, ops, state_names
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.sources import STEP, Hyper, source_of
@@ -61,17 +61,18 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
     variances = [_variance(graph, source, a) for source, a in sources.items()]
     variance, decay = functools.reduce(operator.add, variances), moment.detail("decay")
     parts = [part for part in (variance, decay) if isinstance(part, Value)]
+    is_clipped = graph.option("grad_norm_clip") is not None
     is_one_number = all(
-        part.spec.host or (graph.target.grad_norm_clip and graph.is_shared(part.node))
-        for part in parts
+        part.spec.host or (is_clipped and graph.is_shared(part.node)) for part in parts
     )
     if not is_one_number:
         variance = variance + x.zeros_like()
         if moment.detail("axis") is not None:
             variance = variance.mean(moment.detail("axis"))
     kind = NUMBER if is_one_number else graph.slots[name].spec
+    phi = state_names.variance_of(name)
     old = graph.declare(
-        f"{name}_phi",
+        phi,
         kind,
         0.0,
         variance_of=name,
@@ -82,13 +83,13 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
     if graph.target.noise and not has_floor and moment.detail("relative_floor") is None:
         moment.node.update_kwarg("relative_floor", graph.target.noise.floor)
     floors = [moment.node.kwargs[key] for key in ("variance_floor", "relative_floor", "hat")]
-    graph.slots[f"{name}_phi"].floors = tuple(
+    graph.slots[phi].floors = tuple(
         None if (at == 0 and not is_one_number) or not _is_a_setting(part) else part
         for at, part in enumerate(floors)
     )
     new = old + variance if decay is None else decay * old + (1 - decay) * variance
-    new.node.meta["label"] = f"{name}_phi′"
-    graph.writes[f"{name}_phi"] = new.node
+    new.node.meta["label"] = f"{phi}′"
+    graph.writes[phi] = new.node
     return old, new
 
 

@@ -14,7 +14,7 @@ from opake_compile.passes.linear import NotLinear, coefficients, is_gradient, is
 
 SQUARES = Stream("squared gradient")
 _MEANING = "the private estimate of the gradient's square"
-DROP_IT = "Pass `.noisy_grads` to drop the second stream on purpose."
+_DROP_IT = "Pass `.noisy_grads` to drop the second stream on purpose."
 
 
 def paired_stream(graph: RuleGraph) -> None:
@@ -27,13 +27,15 @@ def paired_stream(graph: RuleGraph) -> None:
     A step with a pair has no correction. A state that never took one has no negative moment, and
     is spared the test.
     """
-    if not (graph.target.paired or graph.target.after_pair):
+    is_paired = SQUARES in graph.target.streams
+    if not (is_paired or SQUARES in graph.target.past_streams):
         return
+    graph.negative_moments = True
     moments = graph.find(marks.second_moment)
     takers = [moment for moment in moments if moment.node.kwargs["fallback"] is not None]
-    if graph.target.paired:
-        if takers:
-            graph.honoured.add("pair")
+    if is_paired:
+        if not takers:
+            graph.unused[SQUARES] = f"has no second moment that takes a paired stream. {_DROP_IT}"
         for moment in moments:
             moment.node.update_kwarg("correct", False)
         for moment in takers:
@@ -64,7 +66,7 @@ def _feed(graph: RuleGraph, moment: Value) -> None:
     if not _is_the_gradient(square.operand):
         raise ConfigurationError(
             f"The second stream estimates g², but {moment.detail('name')!r} averages the square "
-            f"of something else, in `{square.node.meta['line'].text}`. {DROP_IT}"
+            f"of something else, in `{square.node.meta['line'].text}`. {_DROP_IT}"
         )
     graph.replace(square, lambda _: graph.input(SQUARES, graph.grad_spec, "g²", meaning=_MEANING))
 
@@ -78,7 +80,7 @@ def _with_fallback(graph: RuleGraph, moment: Value) -> Value:
     def floored(x: Value) -> Value:
         return x.clamp_min(floor) if isinstance(floor, Value) or floor else x
 
-    if graph.target.paired:
+    if SQUARES in graph.target.streams:
         result = floored(stand_in.where(moment.operand <= 0, moment))
     else:
         result = floored(stand_in).where(moment.operand < 0, moment)

@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
 from opake_compile.graph import marks
+from opake_compile.graph.declarations import Option, flag, graph_pass
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import Line
 from opake_compile.graph.sources import PARAM, OldState, is_like_the_gradient, source_of
-from opake_compile.graph.spec import Target
 from opake_compile.graph.value import Value
 
+# Not float16, in which the square of a DP gradient is 0.
+_STATE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.int8)
 
+
+def _is_state_dtype(value: object) -> bool:
+    named = value if isinstance(value, Mapping) else {"": value}
+    return all(type(name) is str and dtype in _STATE_DTYPES for name, dtype in named.items())
+
+
+_STATE_DTYPE = Option(
+    None,
+    _is_state_dtype,
+    "torch's float64, float32, bfloat16 or int8, or a dict of those by state name",
+    saved=False,  # leaving it out is the way to widen the state
+)
+
+
+@graph_pass({"state_dtype": _STATE_DTYPE, "stochastic_rounding": flag(True)})
 def precision(graph: RuleGraph) -> None:
     """Make loads and stores explicit. In place, the result becomes the new parameter.
 
@@ -47,11 +65,11 @@ def precision(graph: RuleGraph) -> None:
 
     for name, node in graph.writes.items():
         if not (slot := graph.slots[name]).spec.host:
-            stochastic = slot.dtype == torch.int8 if slot.encodes else _rounds(target, slot.dtype)
+            stochastic = slot.dtype == torch.int8 if slot.encodes else _rounds(graph, slot.dtype)
             graph.writes[name] = store(node, slot.dtype, stochastic, lines[name])
-    stochastic = target.in_place and _rounds(target, target.param_dtype)
+    stochastic = target.in_place and _rounds(graph, target.param_dtype)
     graph.update = store(graph.update, target.param_dtype, stochastic, update_line)
 
 
-def _rounds(target: Target, dtype: torch.dtype) -> bool:
-    return target.stochastic_rounding and dtype == torch.bfloat16
+def _rounds(graph: RuleGraph, dtype: torch.dtype) -> bool:
+    return bool(graph.option("stochastic_rounding")) and dtype == torch.bfloat16

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import marks, spec
-from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.sources import Normal, Scalar
+from opake_compile.graph.declarations import Option, graph_pass
+from opake_compile.graph.graph import Limit, RuleGraph
+from opake_compile.graph.sources import Normal
 from opake_compile.graph.value import Value
+from opake_compile.passes.guards import VARYING
+from opake_compile.privacy.plans import Plan
+
+_PLAN = Option(
+    None,
+    lambda value: isinstance(value, Plan),
+    "what oc.privacy.plan gives",
+    saved=False,  # the run's ledger saves it
+    excludes=VARYING,
+)
 
 
+@graph_pass({"privacy": _PLAN})
 def private_noise(graph: RuleGraph) -> None:
     """Replace `g` with `g + scale·n`, where `n` mixes fresh noise `z` with earlier noise.
 
@@ -26,6 +38,10 @@ def private_noise(graph: RuleGraph) -> None:
             f"privacy= cannot take the base {min(graph.foreign)!r} from another library, which "
             "would see the gradient without noise. Use a base from oc.optimizers, or a rule."
         )
+    graph.limits[Limit.FSDP1] = graph.limits[Limit.ZERO] = (
+        "privacy= needs each rank to know its parameters' places in the whole model, which FSDP1 "
+        "and ZeroRedundancyOptimizer hide. Use DDP, or fully_shard (FSDP2)."
+    )
     kind = graph.leaf_spec
     terms = [graph.input(Normal(spec.FRESH), kind, "z")]
     if form.redrawn:
@@ -34,7 +50,7 @@ def private_noise(graph: RuleGraph) -> None:
     terms += [graph.declare(name, kind, 0.0, dtype=kind.dtype) for name in form.ring]
     n = terms[0]
     if form.correlated:
-        weights = [graph.input(Scalar(name), spec.NUMBER, name) for name in form.weights]
+        weights = list(map(graph.scalar, form.weights))
         n = weights[0] * n
         for weight, term in zip(weights[1:], terms[1:], strict=True):
             n = n + weight * term
@@ -42,7 +58,7 @@ def private_noise(graph: RuleGraph) -> None:
     if form.ring:
         graph.rings.append(form.ring)
         graph.writes[form.ring[-1]] = n.node
-    scale = graph.input(Scalar(spec.SCALE), spec.NUMBER, spec.SCALE)
+    scale = graph.scalar(spec.SCALE)
 
     def add_noise(g: Value) -> Value:
         noised = graph.mark(marks.noised, g + scale * n)

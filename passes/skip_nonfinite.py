@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import torch
 
+from opake_compile.graph.declarations import flag, graph_pass
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.ops import op_name
-from opake_compile.graph.spec import NUMBER, SKIPPED
+from opake_compile.graph.spec import NUMBER
+from opake_compile.graph.state_names import SKIPPED
 from opake_compile.graph.value import Value
 from opake_compile.passes.guards import refuse_unseen_gradients
-from opake_compile.passes.paired_stream import SQUARES
 
 _SOLVERS = ("linalg_", "svd", "cholesky", "inverse", "pinverse")
 
 
+@graph_pass({"skip_nonfinite": flag(False)})
 def skip_nonfinite(graph: RuleGraph) -> None:
     """Choose between each new value and the old one on the device, so that nothing is read back.
 
@@ -23,12 +25,12 @@ def skip_nonfinite(graph: RuleGraph) -> None:
 
     Past noise is stored all the same: the plan counts a skipped step as any other.
     """
-    if not graph.target.skip_nonfinite:
+    if not graph.option("skip_nonfinite"):
         return
     refuse_unseen_gradients(graph, "skip_nonfinite")
     is_finite = graph.seen_grad.isfinite()
-    if graph.target.paired:
-        is_finite = is_finite & graph.input(SQUARES, graph.grad_spec, "g²").isfinite()
+    for stream in graph.target.streams:
+        is_finite = is_finite & graph.input(stream, graph.grad_spec, stream.name).isfinite()
     finite = graph.total(~is_finite, "the gradient's faults") == 0
     finite.node.meta["label"] = "finite"
 

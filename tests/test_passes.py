@@ -3,6 +3,7 @@
 Run with EXPECTTEST_ACCEPT=1 to rewrite the snapshots.
 """
 
+import dataclasses
 import unicodedata
 
 import pytest
@@ -12,8 +13,9 @@ from expecttest import assert_expected_inline
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, Functional, close, noised, sigma_at, tensors, train
 from opake_compile.graph import marks
-from opake_compile.graph.spec import Noise, Target, spec_of
+from opake_compile.graph.spec import Noise, spec_of
 from opake_compile.passes import PASSES
+from opake_compile.passes.paired_stream import SQUARES
 from opake_compile.report.graphs import describe_graph
 from rules import adabelief
 
@@ -35,7 +37,8 @@ def centred(g, p, state):
 
 def after(name, opt, **target):
     recipe = opt.recipe
-    graph = describe_graph(recipe, recipe.resolve(recipe.defaults, 0), (4, 3), Target(**target))
+    target = dataclasses.replace(recipe.target(), **target)
+    graph = describe_graph(recipe, recipe.resolve(recipe.defaults, 0), (4, 3), target)
     return next(step for step in graph.passes if step.name == name)
 
 
@@ -83,7 +86,7 @@ def test_snapshot_of_private_noise():
 
 def test_snapshot_of_paired_stream():
     assert_expected_inline(
-        changes("paired_stream", small(), paired=True),
+        changes("paired_stream", small(), streams=frozenset([SQUARES])),
         """\
 - nu' = beta*nu + (1 - beta)*square(g)
 - u = direction(g / sqrt(v))
@@ -121,7 +124,7 @@ def test_snapshot_of_rms_clip():
 
 def test_snapshot_of_grad_norm_clip():
     assert_expected_inline(
-        changes("grad_norm_clip", small(), grad_norm_clip=True),
+        changes("grad_norm_clip", small(grad_norm_clip=1.0)),
         """\
 - nu' = beta*nu + (1 - beta)*square(g)
 - u = direction(g / sqrt(v))
@@ -149,7 +152,7 @@ def test_snapshot_of_eight_bit():
 
 def test_snapshot_of_skip_nonfinite():
     assert_expected_inline(
-        changes("skip_nonfinite", small(), skip_nonfinite=True),
+        changes("skip_nonfinite", small(skip_nonfinite=True)),
         """\
 - nu <- nu'
 - update <- -lr*u

@@ -92,13 +92,13 @@ def source(code: Code) -> str:
         f"char* operand{at} = (char*)addresses[row[{slot}]] + row[{offset}];"
         for at, (slot, offset) in enumerate(layout.operands)
     ]
-    for at, (scratch, leaf, worker, start, length) in layout.noise.items():
+    for at, (scratch, leaf, substream, start, length) in layout.noise.items():
         operand = kernel.operands[at]
         real = "float" if operand.dtype == torch.float32 else "double"
-        stream = f"{{(uint32_t*)operand{at}, uint64_t(row[{leaf}]), uint32_t(row[{worker}])}}"
+        stream = f"{{(uint32_t*)operand{at}, uint64_t(row[{leaf}]), uint32_t(row[{substream}])}}"
         lines += [
             f"noise::draw(({real}*)(scratch + row[{scratch}]), {stream},",
-            f"            row[{start}], row[{length}], {operand.workers});",
+            f"            row[{start}], row[{length}], {operand.mapped});",
             f"operand{at} = scratch + row[{scratch}];",
         ]
     for call, places in zip(code.calls or (), layout.args, strict=True):

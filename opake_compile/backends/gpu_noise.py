@@ -12,7 +12,7 @@ _START += [f"tl.load(key + {at})" for at in range(8)] + [
     "counter",
     "leaf",
     "(leaf >> 32)",
-    "worker",
+    "substream",
 ]
 _MIXES = [
     [4 * row + (column + row * slant) % 4 for row in range(4)]
@@ -68,7 +68,7 @@ def mix(a, b, c, d):
 
 
 @triton.jit
-def chacha20(key, counter, leaf, worker):
+def chacha20(key, counter, leaf, substream):
     zero = tl.zeros(counter.shape, tl.uint32)
     {_lines(4, [f"s{at} = zero + tl.cast({word}, tl.uint32)" for at, word in enumerate(_START)])}
     {_ALL} = {_ALL.replace("x", "s")}
@@ -114,16 +114,16 @@ def doubles(a, low, b, fine):
 
 
 @triton.jit
-def normals_at(key, leaf, worker, start, count, index, WIDE: tl.constexpr):
+def normals_at(key, leaf, substream, start, count, index, WIDE: tl.constexpr):
     # Any elements of an operand, each from a block of its own.
     ROWS: tl.constexpr = 8 if WIDE else 16
     index = tl.zeros([1], tl.int64) + index
-    worker = worker + index // count
+    substream = substream + index // count
     place = start + index % count
     counter = place // (16 * ROWS) * 16 + place % 16
     row = place // 16 % ROWS
     pair = row % (ROWS // 2)
-    {_ALL} = chacha20(key, counter, leaf, worker)
+    {_ALL} = chacha20(key, counter, leaf, substream)
     if WIDE:
         first, second = doubles({", ".join(_picked(_WORDS[at : at + 4]) for at in (0, 4, 8, 12))})
     else:
@@ -131,20 +131,20 @@ def normals_at(key, leaf, worker, start, count, index, WIDE: tl.constexpr):
         b = {_picked(_WORDS[8:])}
         more = a
         if tl.max(is_short(a).to(tl.int32)) != 0:
-            {_ALL} = chacha20(key, counter, leaf, worker + 0x80000000)
+            {_ALL} = chacha20(key, counter, leaf, substream + 0x80000000)
             more = {_picked(_WORDS[:8])}
         first, second = singles(a, b, more)
     return tl.where(row == pair, first, second)
 
 
 @triton.jit
-def normals_from(key, leaf, worker, start, COUNT: tl.constexpr):
+def normals_from(key, leaf, substream, start, COUNT: tl.constexpr):
     # Whole tiles of float32, for a sixteenth of the cipher's work.
     counter = start // 16 + tl.arange(0, COUNT // 16)
-    {_ALL} = chacha20(key, counter, leaf, worker)
+    {_ALL} = chacha20(key, counter, leaf, substream)
     {_ALL.replace("x", "m")} = {_ALL}
     if tl.max(({" | ".join(f"is_short({word})" for word in _WORDS[:8])}).to(tl.int32)) != 0:
-        {_ALL.replace("x", "m")} = chacha20(key, counter, leaf, worker + 0x80000000)
+        {_ALL.replace("x", "m")} = chacha20(key, counter, leaf, substream + 0x80000000)
     {_lines(4, [f"n{at}, n{at + 8} = singles(x{at}, x{at + 8}, m{at})" for at in range(8)])}
     by_block = tl.reshape({_joined([f"n{at}" for at in range(16)])}, [COUNT // 256, 16, 16])
     return tl.reshape(tl.permute(by_block, (0, 2, 1)), [COUNT])

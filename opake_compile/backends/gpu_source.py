@@ -15,7 +15,7 @@ from opake_compile.backends.wrapper import Buffer, Call
 from opake_compile.compiler.kernels import LENGTH, WIDTH
 
 _TYPES = {"fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
-_STREAM = ("leaf", "worker", "start", "count")
+_STREAM = ("leaf", "substream", "start", "count")
 
 _PART = 128  # one element for each thread
 _MOST_LOADED = 128 * 256  # values for a block, of which each thread's have to fit its registers
@@ -100,7 +100,7 @@ class _ForOneRow(ast.NodeTransformer):
                 pass
             case _:
                 return node
-        stream = f"{name}, {name}_leaf, {name}_worker, {name}_start"
+        stream = f"{name}, {name}_leaf, {name}_substream, {name}_start"
         value = f"normals_at({stream}, {name}_count, {name}_first + ({ast.unparse(index)}), "
         value += f"{self.noise[name]})"
         if self.run:

@@ -11,7 +11,7 @@ typedef float Reals __attribute__((vector_size(4 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
 static_assert(16 % kLanes == 0);
 
-struct Stream { const uint32_t* key; uint64_t leaf; uint32_t worker; };
+struct Stream { const uint32_t* key; uint64_t leaf; uint32_t substream; };
 
 template <int n> C10_ALWAYS_INLINE Words rotated(Words x) {
 #if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__clang__)
@@ -35,7 +35,7 @@ C10_ALWAYS_INLINE void blocks(Stream s, uint32_t counter, Words* out) {
     const uint32_t* k = s.key;
     const uint32_t start[16] = {
         0x61707865, 0x3320646e, 0x79622d32, 0x6b206574, k[0], k[1], k[2], k[3], k[4], k[5], k[6],
-        k[7], counter, uint32_t(s.leaf), uint32_t(s.leaf >> 32), s.worker};
+        k[7], counter, uint32_t(s.leaf), uint32_t(s.leaf >> 32), s.substream};
     Words x[16], lane;
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; i++) lane[i] = i;
@@ -81,7 +81,7 @@ C10_ALWAYS_INLINE Floats sine(Floats x) {
 
 __attribute__((noinline)) inline void lengthen(Stream s, uint32_t counter, const Words* x, Reals* rest) {
     Words more[16];
-    blocks({s.key, s.leaf, s.worker | 1u << 31}, counter, more);
+    blocks({s.key, s.leaf, s.substream | 1u << 31}, counter, more);
     for (int pair = 0; pair < 8; pair++)
         for (int i = 0; i < kLanes; i++)
             if ((x[pair][i] & 0x7fffffff) < 1 << 16)
@@ -131,11 +131,11 @@ inline void tile(Stream s, int64_t number, double* out) {
     }
 }
 
-// `count` normals from `start` on, for each of `workers` consecutive workers.
+// `count` normals from `start` on, for each of `substreams` consecutive substreams.
 template <typename T>
-inline void draw(T* out, Stream s, int64_t start, int64_t count, int workers) {
+inline void draw(T* out, Stream s, int64_t start, int64_t count, int substreams) {
     constexpr int64_t width = 1024 / sizeof(T);
-    for (; workers--; s.worker++)
+    for (; substreams--; s.substream++)
         for (int64_t at = start, end = start + count; at < end;) {
             const int64_t skipped = at % width, taken = std::min(width - skipped, end - at);
             alignas(64) T spare[width];

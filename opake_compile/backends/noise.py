@@ -1,6 +1,6 @@
 """Standard normal noise from ChaCha20, in NumPy. `noise.hpp` and `gpu_noise` give the same values.
 
-A stream is named by a 256-bit key and a nonce: 64 bits for the leaf and 31 for the worker. Its
+A stream is named by a 256-bit key and a nonce: 64 bits for the leaf and 31 for the substream. Its
 blocks come in tiles of 16, and each block gives a normal to each row of its tile, in the block's
 own column. So vector code needs no transpose, and any element can be made without the others.
 
@@ -35,9 +35,9 @@ def leaf_number(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:8]) >> 1
 
 
-def words(key: bytes, leaf: int, worker: int, first: int, tiles: int) -> np.ndarray:
+def words(key: bytes, leaf: int, substream: int, first: int, tiles: int) -> np.ndarray:
     """The cipher's output for some tiles, by word, tile and block."""
-    nonce = struct.pack("<IQI", 16 * first, leaf, worker)
+    nonce = struct.pack("<IQI", 16 * first, leaf, substream)
     data = Cipher(algorithms.ChaCha20(key, nonce), None).encryptor().update(bytes(1024 * tiles))
     return np.frombuffer(data, "<i4").reshape(tiles, 16, 16).transpose(2, 0, 1)
 
@@ -51,20 +51,20 @@ def box_muller(offset: Any, negative: Any, angle: Any) -> np.ndarray:
     return np.concatenate([first, radius * np.sin(np.pi * angle)])
 
 
-def _singles(key: bytes, leaf: int, worker: int, first: int, tiles: int) -> np.ndarray:
-    a, b = np.split(words(key, leaf, worker, first, tiles), 2)
+def _singles(key: bytes, leaf: int, substream: int, first: int, tiles: int) -> np.ndarray:
+    a, b = np.split(words(key, leaf, substream, first, tiles), 2)
     high = a & 0x7FFFFFFF
     rest = np.full(high.shape, 0.5, np.float32)
     for pair, tile, block in np.argwhere(high < 1 << 16).tolist():
-        more = words(key, leaf, worker | _SECOND_STREAM, first + tile, 1)[pair, 0, block]
+        more = words(key, leaf, substream | _SECOND_STREAM, first + tile, 1)[pair, 0, block]
         rest[pair, tile, block] = ((int(more) & 0x7FFFFFFF) + 0.5) * 2.0**-31
     low = ((b & 0xFF).astype(np.float32) + rest) * 2.0**-7
     angle = ((b >> 8).astype(np.float32) + 0.5) * 2.0**-24
     return box_muller(((a << 1).astype(np.float32) + low) * 2.0**-32, a < 0, angle)
 
 
-def _doubles(key: bytes, leaf: int, worker: int, first: int, tiles: int) -> np.ndarray:
-    a, low, b, fine = np.split(words(key, leaf, worker, first, tiles), 4)
+def _doubles(key: bytes, leaf: int, substream: int, first: int, tiles: int) -> np.ndarray:
+    a, low, b, fine = np.split(words(key, leaf, substream, first, tiles), 4)
     offset = ((a << 1) + (low.astype(np.uint32) + 0.5) * 2.0**-31) * 2.0**-32
     return box_muller(offset, a < 0, (b + (fine.astype(np.uint32) + 0.5) * 2.0**-32) * 2.0**-32)
 
@@ -77,5 +77,5 @@ def draw(key: bytes, place: NoisePlace, count: int, dtype: torch.dtype) -> Tenso
     out = np.empty((tiles, width // 16, 16), np.float32 if dtype == torch.float32 else np.float64)
     for at in range(0, tiles, _TILES_AT_ONCE):
         part = out[at : at + _TILES_AT_ONCE]
-        part[:] = make(key, place.leaf, place.worker, first + at, len(part)).transpose(1, 0, 2)
+        part[:] = make(key, place.leaf, place.substream, first + at, len(part)).transpose(1, 0, 2)
     return torch.from_numpy(out.reshape(-1)[skipped : skipped + count])

@@ -5,7 +5,7 @@ runtime refreshes. Its integers are:
 
     the slot of its leaf's flag
     for each operand, a slot and an offset in bytes
-    for each operand that is noise: its offset in scratch, and the leaf, worker, start and count
+    for each operand that is noise: its offset in scratch, and the leaf, substream, start and count
     for each argument of each call, its value or its offset in bytes
     the offset of the row's own scratch, where rows do not share one
 """
@@ -86,7 +86,7 @@ def make_rows(table: Table, code: Code, chunks: list[Chunk]) -> tuple[np.ndarray
             if operand.drawn:
                 places, size = layout.noise[index], math.prod(shape) * operand.dtype.itemsize
                 rows[alike, places[0]] = end
-                rows[alike, places[4]] = math.prod(shape) // operand.workers
+                rows[alike, places[4]] = math.prod(shape) // operand.mapped
                 end += size + -size % 64
         scratch.append((used, end - used))
 
@@ -98,6 +98,6 @@ def make_rows(table: Table, code: Code, chunks: list[Chunk]) -> tuple[np.ndarray
             rows[:, layout.noise[index][1:4]] = np.array(table.noise)[leaf]
             rows[:, layout.noise[index][3]] += elements
         else:
-            elements = number * operand.workers if operand.per_row else elements
+            elements = number * operand.mapped if operand.per_row else elements
             rows[:, offset] = elements * operand.dtype.itemsize
     return rows, np.array(scratch)[kind]

@@ -20,12 +20,12 @@ class NoisePlace(NamedTuple):
 
     Attributes:
         leaf: 63 bits that stand for the leaf's name.
-        worker: The number of this process's first worker.
+        substream: Tells apart the draws for one leaf, where its gradient varies. It is the first's.
         start: The place in the whole leaf of this process's first element.
     """
 
     leaf: int
-    worker: int
+    substream: int
     start: int
 
 

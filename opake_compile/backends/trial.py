@@ -31,8 +31,8 @@ def is_needed(device: torch.device) -> bool:
 def _made_up(operand: Operand, sizes: Sizes, generator: torch.Generator) -> Tensor:
     shape = operand.shape(sizes)
     if operand.drawn:
-        places = [_PLACE._replace(worker=_PLACE.worker + at) for at in range(operand.workers)]
-        count = math.prod(shape) // operand.workers
+        places = [_PLACE._replace(substream=_PLACE.substream + at) for at in range(operand.mapped)]
+        count = math.prod(shape) // operand.mapped
         return torch.cat([noise.draw(_KEY, at, count, operand.dtype) for at in places]).view(shape)
     values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
     least = 0.5 if operand.dtype.is_floating_point else 1  # an integer may be a divisor

@@ -29,7 +29,8 @@ from opake_compile.errors import CheckpointError, InputTypeError
 from opake_compile.fronts.private import Run
 from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import listing
-from opake_compile.runtime.recoding import Forms, has_codes
+from opake_compile.graph.state_names import has_codes, parse
+from opake_compile.runtime.recoding import Forms
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import WITH
 
@@ -191,7 +192,7 @@ def _check_started(entries: dict[str, Entry], found: Mapping[str, Any]) -> None:
     lacking = []
     for path, entry in entries.items():
         if entry.role in ("state", "count") and entry.leaf:
-            if entry.head.endswith("_phi/"):  # the format's own name for a noise variance
+            if parse(unquote(entry.head.split("/")[-2])).is_variance:
                 values.check_variance(repr(path), found.get(path))
             count = found.get(f"{entry.prefix}steps/{entry.leaf}", found.get(f"{entry.prefix}step"))
             if path not in found and isinstance(count, (int, float)) and count > 0:
@@ -220,7 +221,7 @@ def _by_leaf(items: Mapping[str, Any], head: str) -> dict[str, dict[str, Any]]:
 
 
 def _recoded(entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
-    """The checkpoint, with each state as floats or in 8 bits as the template has it."""
+    """The checkpoint, with each state as floats or as codes, as the template has it."""
     result = dict(saved)
     for head in {f"{entry.prefix}state/" for entry in entries.values() if entry.role == "state"}:
         templates = _by_leaf({path: entry.value for path, entry in entries.items()}, head)

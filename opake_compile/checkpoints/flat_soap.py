@@ -11,7 +11,8 @@ from torch import Tensor
 
 from opake_compile.errors import CheckpointError
 from opake_compile.graph.spec import Shape
-from opake_compile.runtime.recoding import Forms, own_name
+from opake_compile.graph.state_names import parse
+from opake_compile.runtime.recoding import Forms
 
 _NAMES = ("mu", "nu", "left", "left_basis", "right", "right_basis")
 
@@ -22,12 +23,12 @@ def by_axis(
     """A leaf's state with a basis for each axis, as `wanted` has. It is `held` if that has too."""
     if "soap" not in rule:
         return held
-    shapes = {own_name(k): tuple(v.shape) for k, v in wanted.items() if getattr(v, "ndim", 0) > 2}
+    shapes = {parse(k).name: tuple(v.shape) for k, v in wanted.items() if getattr(v, "ndim", 0) > 2}
     for name, shape in shapes.items():
         head, forms = name.removesuffix("mu"), Forms(leaf, held, {})
-        saved = [v for k, v in held.items() if own_name(k) == name and torch.is_tensor(v)]
+        saved = [v for k, v in held.items() if parse(k).name == name and torch.is_tensor(v)]
         matrix = shape[0], math.prod(shape[1:])
-        if name.rpartition(".")[2] != "mu" or all(value.shape != matrix for value in saved):
+        if parse(name).innermost != "mu" or all(value.shape != matrix for value in saved):
             continue
         old = {key: value for key in _NAMES if (value := forms.value(head + key)) is not None}
         sides = {"left": (matrix[0],) * 2, "right": (matrix[1],) * 2}
@@ -38,7 +39,7 @@ def by_axis(
                 raise CheckpointError(f"The checkpoint has no {head + key!r} that fits {leaf!r}.")
         gone = {head + key for key in _NAMES}
         axes = [axis for axis in range(len(shape)) if f"{head}axis{axis}" in wanted]
-        held = {key: value for key, value in held.items() if own_name(key) not in gone}
+        held = {key: value for key, value in held.items() if parse(key).name not in gone}
         held |= {head + key: value for key, value in _converted(old, shape, axes).items()}
     return held
 

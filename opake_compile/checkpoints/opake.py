@@ -19,12 +19,16 @@ from opake_compile.checkpoints import values
 from opake_compile.errors import CheckpointError
 from opake_compile.fronts.state import State, tree_of
 from opake_compile.fronts.trees import Path, listing, names_of
-from opake_compile.runtime.recoding import own_name
+from opake_compile.graph.state_names import parse, variance_of
 
 _KEY = re.compile(r"(?:(inner)?\[\d+\]\.|inner\.)?([a-z_]+)(.*)", re.DOTALL)
 _INDEX = re.compile(r"\[(\d+)\](?:\[(\d+)\])?")
-_VARIANCES = {"phi": "nu_phi", "phi_g": "v_g_phi", "phi_acc": "v_acc_phi"}
-_RENAMED = {"phi_dx": "v_dx_phi"}
+_VARIANCES = {
+    "phi": variance_of("nu"),
+    "phi_g": variance_of("v_g"),
+    "phi_acc": variance_of("v_acc"),
+}
+_RENAMED = {"phi_dx": variance_of("v_dx")}
 # The first row whose field a checkpoint has names the optimizers that can have written it.
 _WRITERS = {
     "m_fast": ["ademamix"],
@@ -77,7 +81,7 @@ def translate(
 
     def put(slot: str, leaf: str, value: Any) -> None:
         # Opake keeps a `φ` of 0 with the correction off, and state for leaves without elements.
-        is_unused = slot.endswith("_phi") and slot not in template.slots and not _any(value)
+        is_unused = parse(slot).is_variance and slot not in template.slots and not _any(value)
         if not is_unused and not (isinstance(value, Tensor) and value.numel() == 0):
             result[f"state/{slot}/{leaf}"] = value
 
@@ -98,11 +102,11 @@ def translate(
         for path, slot, value, phi in _factors(scope, fields):
             if 0 not in template.shapes.get(by_path(path), ()):
                 put(scope + slot, by_path(path), value)
-                put(f"{scope}{slot}_phi", by_path(path), phi)
+                put(variance_of(scope + slot), by_path(path), phi)
 
     kept = {path.split("/")[1] for path in result if path.startswith("state/")}
-    wanted = dict.fromkeys(map(own_name, template.slots))
-    absent = [slot for slot in wanted if slot not in kept and not slot.endswith("_phi")]
+    wanted = dict.fromkeys(parse(slot).name for slot in template.slots)
+    absent = [slot for slot in wanted if slot not in kept and not parse(slot).is_variance]
     if absent and strict:
         raise CheckpointError(
             f"This checkpoint of Opake's is not of {template.rule}: it has no {listing(absent)}. "

@@ -22,29 +22,20 @@ from opake_compile.checkpoints.matching import NAMES, Match, match
 from opake_compile.compiler.program import Program
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.fronts import foreign
-from opake_compile.fronts.groups import (
-    FORMAT,
-    PAIRED,
-    RULE,
-    STEP,
-    TRAIN_PARAM,
-    TRAINING,
-    GroupedOptimizer,
-)
+from opake_compile.fronts.groups import FORMAT, PAIRED, RULE, STEP, TRAINING, GroupedOptimizer
 from opake_compile.fronts.parameters import trained
 from opake_compile.fronts.private import Run
 from opake_compile.fronts.state import State, columns_of, state_of, tree_of
 from opake_compile.fronts.trees import Tree, listing
-from opake_compile.graph.spec import SKIPPED
+from opake_compile.graph.state_names import SKIPPED, TRAIN_PARAM, has_codes, parse
 from opake_compile.privacy.ledger import Entries
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.recoding import Forms, has_codes, recode
+from opake_compile.runtime.recoding import Forms, recode
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import StateColumns
 from opake_compile.tracing.recipe import (
     MARK_OPTIONS,
-    OPTION_DEFAULTS,
     Recipe,
     is_transformation,
     name_of_all,
@@ -126,7 +117,7 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
     groups: list[dict[str, Any]] = [
         {
             key: settings.NOT_SAVED
-            if callable(v) or key in OPTION_DEFAULTS or is_transformation(v)
+            if callable(v) or key in recipe.options or is_transformation(v)
             else optree.tree_map(values.copy_of, primitive(v))
             for key, v in group.items()
         }
@@ -348,7 +339,7 @@ class Loader:
 
     def _note_narrow_state(self, states: list[dict[str, Any]]) -> None:
         """`state_dtype` is not restored, since leaving it out is the way to widen the state."""
-        if self.optimizer._opt.recipe.options.state_dtype is None:
+        if self.optimizer._opt.recipe.options["state_dtype"] is None:
             dtypes = {getattr(value, "dtype", None) for state in states for value in state.values()}
             if torch.bfloat16 in dtypes:
                 was = "int8" if any(map(has_codes, states)) else "bfloat16"
@@ -422,11 +413,11 @@ class Loader:
             fresh[TRAIN_PARAM] = values.on_host(param)
         for slot, value in saved.items():
             if self._is_unmade(at, slot, saved):
-                fresh = {k: v for k, v in fresh.items() if k != slot and not k.startswith("trace:")}
+                fresh = {k: v for k, v in fresh.items() if parse(k).name not in (slot, "trace")}
             elif slot in fresh and slot != "step":
                 fresh[slot] = values.like(f"{slot!r} of {name!r}", fresh[slot], value)
             elif slot not in ("step", TRAIN_PARAM):
-                if "@" in slot or not isinstance(value, (Tensor, float)):
+                if parse(slot).rank is not None or not isinstance(value, (Tensor, float)):
                     raise CheckpointError(
                         f"The checkpoint has {slot!r} of {name!r}, which is not state of "
                         "its rule in this process. With process_group, each rank loads its own."

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from opake_compile.errors import CheckpointError, ConfigurationError
-from opake_compile.tracing.recipe import OPTION_DEFAULTS, Recipe, recipe_of
+from opake_compile.tracing.recipe import Recipe, recipe_of
 
 # In the place of code or an option. A flattened distributed checkpoint needs every key of a group.
 NOT_SAVED = "opake_not_saved"
-# The others say where a step runs or how state is stored, or are secret.
-_RESTORED = ("grad_norm_clip", "skip_nonfinite", "stochastic_rounding")
 _WITH = " with "
 
 
@@ -22,19 +19,12 @@ def is_code(value: Any) -> bool:
     return isinstance(value, str) and value == NOT_SAVED
 
 
-def _options(recipe: Recipe) -> dict[str, Any]:
-    given = vars(recipe.options)
-    options = {name: given[name] for name in _RESTORED if given[name] != OPTION_DEFAULTS[name]}
-    passes = [getattr(own, "__name__", type(own).__name__) for own in recipe.options.passes]
-    return options | ({"passes": passes} if passes else {})
-
-
 def title(recipe: Recipe) -> str:
     """A rule's name with its options, as in `sgd with {"grad_norm_clip": 1.0}`.
 
     They share one key since a distributed checkpoint opens only if it has each of today's keys.
     """
-    options = _options(recipe)
+    options = recipe.options.saved
     return recipe.name + (_WITH + json.dumps(options, default=float) if options else "")
 
 
@@ -43,7 +33,7 @@ def read_title(saved: Any, recipe: Recipe) -> tuple[str, dict[str, Any]]:
     name, _, text = str(saved).partition(_WITH)
     try:
         options = dict(json.loads(text or "{}"))
-        replace(recipe.options, **{k: v for k, v in options.items() if k != "passes"})
+        recipe.options.changed(**{k: v for k, v in options.items() if k != "passes"})
     except (ValueError, TypeError, ConfigurationError) as error:
         raise CheckpointError(f"The checkpoint's options do not fit: {error}") from None
     return name, options
@@ -56,11 +46,11 @@ def reconcile(
 
     Code cannot be restored, so an optimizer that was given nothing in its place is refused.
     """
-    given, restored, kept = _options(recipe), {}, []
+    given, restored, kept = recipe.options.saved, {}, []
     for name, value in options.items():
         if name in given:
             kept += [f"{name}={given[name]} in the place of {value}"] * (given[name] != value)
-        elif name in _RESTORED:
+        elif name != "passes" and name in recipe.options:
             restored[name] = value
         else:
             raise _forgotten(f"{name}={value}")

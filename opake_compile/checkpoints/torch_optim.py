@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opake_compile.errors import CheckpointError
+from opake_compile.graph.state_names import SCALES, StateName, parse
 from opake_compile.tracing.recipe import Recipe
 
 
@@ -98,7 +99,9 @@ def for_twin(
     if recipe.name != "sgd":
         return state
     name = recipe.state_names.get("trace", "trace")
-    forms = [key for key in state if key == name or key.startswith("trace:")]
+    forms = [
+        key for key in state if key == name or (parse(key).name == "trace" and parse(key).part)
+    ]
     if forms and group.get("dampening") and not any(key in made for key in forms):
         return {key: value for key, value in state.items() if key not in forms} | {name: None}
     if forms and name not in forms and recipe.state_names:  # it cannot step with this one
@@ -121,7 +124,10 @@ def translate_state(recipe: Recipe, state: Mapping[str, Any], is_torchs: bool) -
     if is_torchs and "momentum_buffer" in state and "step" not in state:
         # SGD and Muon count nothing; a buffer shows that they have started.
         state = {} if state["momentum_buffer"] is None else {**state, "step": 1}
-    if torch.is_tensor(buffer := state.get("momentum_buffer")) and "trace:scales" in state:
+    if (
+        torch.is_tensor(buffer := state.get("momentum_buffer"))
+        and str(StateName("trace", SCALES)) in state
+    ):
         state = {k: v for k, v in state.items() if v is not buffer or buffer.numel()}
     is_built_in = recipe.function.__module__.startswith("opake_compile.optimizers.")
     if recipe.name in TWINS and (is_torchs or is_built_in):

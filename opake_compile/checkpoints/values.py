@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opake_compile.errors import CheckpointError, ConfigurationError
-from opake_compile.runtime.recoding import has_codes
+from opake_compile.graph.state_names import has_codes
 from opake_compile.runtime.sharding import is_dtensor, local, sharding_of
 
 VERSION = 3

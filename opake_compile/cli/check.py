@@ -12,7 +12,6 @@ import opake_compile as oc
 from opake_compile.cli import inputs
 from opake_compile.graph.equations import Printer
 from opake_compile.graph.graph import RuleGraph
-from opake_compile.graph.spec import Target
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves
 from opake_compile.tracing.recipe import Hypers
@@ -25,7 +24,7 @@ Params = dict[str, torch.Tensor]
 
 def _random(shapes: Any, seed: int, opt: Any = None) -> Params:
     generator = torch.Generator().manual_seed(seed)
-    lead = (opt.recipe.options.workers,) if opt and opt.recipe.options.workers else ()
+    lead = opt.recipe.options.vmap_shape if opt else ()
     return {
         k: torch.randn(lead + s, dtype=torch.float64, generator=generator)
         for k, s in shapes.items()
@@ -123,7 +122,7 @@ def run(rule: str, options: dict[str, Any]) -> bool:
     """Print the result of each test, and give whether all passed."""
     opt = inputs.optimizer(rule, options)
     shapes, recipe = inputs.fitting(opt, _SHAPES), opt.recipe
-    target = Target(workers=recipe.options.workers)
+    target = recipe.target()
     hypers = recipe.resolve(recipe.defaults, 0)
     graphs = [graph for shape in shapes.values() for graph in trace(recipe, hypers, shape, target)]
     honoured = {option for graph in graphs for option in graph.honoured}

@@ -14,7 +14,6 @@ import torch
 import opake_compile as oc
 from opake_compile.cli.models import MODELS, Shapes
 from opake_compile.errors import UnfitLeaf
-from opake_compile.graph.spec import Target
 from opake_compile.tracing.tracer import trace
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -94,7 +93,7 @@ def options(words: Sequence[str]) -> dict[str, Any]:
 def fitting(opt: Any, shapes: Shapes) -> Shapes:
     """The shapes that a rule does not refuse with `oc.require`. It is an error if there is none."""
     recipe, refusals = opt.recipe, {}
-    hypers, target = recipe.resolve(recipe.defaults, 0), Target(workers=recipe.options.workers)
+    hypers, target = recipe.resolve(recipe.defaults, 0), recipe.target()
     for shape in dict.fromkeys(shapes.values()):
         try:
             trace(recipe, hypers, shape, target)

@@ -19,7 +19,8 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.functional import Transformation
 from opake_compile.privacy import checks, plans
 from opake_compile.privacy.mechanisms import Mechanism
-from opake_compile.tracing.recipe import MARK_OPTIONS, OPTION_DEFAULTS
+from opake_compile.tracing.options import OPTION_DEFAULTS
+from opake_compile.tracing.recipe import MARK_OPTIONS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -90,7 +91,7 @@ def make_private(
     )
     clipper = models.clipper_for(loss, physical_batch_size)
     options = opt.recipe.options
-    options = replace(options, privacy=plan, key=options.key if key is None else key)
+    options = options.changed(privacy=plan, key=options.key if key is None else key)
     rule = Transformation(replace(opt.recipe, options=options), opt._remake, opt.labelling)
     given = groups if opt.labelling is None else bare
     data = loaders.Records(loader)

@@ -45,7 +45,7 @@ Sizes = dict[str, int]
 """The sizes that a kernel leaves open, by name."""
 
 LENGTH = "n"
-"""The one size of an elementwise kernel, or with 8-bit state its number of blocks."""
+"""The one size of an elementwise kernel, or its number of blocks if its state has scales."""
 
 WIDTH = "width"
 """The number of elements in each of those blocks."""
@@ -69,14 +69,12 @@ class Layout(NamedTuple):
     Attributes:
         order: Their axes from the slowest to the fastest in memory, or `None` for the usual
             order and where the kernel just follows memory.
-        workers: The length of the first axis of per-worker operands, if they have one.
         dtypes: Those of the gradient and of the streams beside it.
         consecutive: This process's elements follow each other in the whole leaf.
-        shape: This process's, if they have 8-bit state and the kernel needs their axes.
+        shape: This process's, if their state has scales and the kernel needs their axes.
     """
 
     order: tuple[int, ...] | None
-    workers: int | None
     dtypes: tuple[tuple[Source, torch.dtype], ...]
     consecutive: bool
     shape: Shape | None = None
@@ -92,7 +90,7 @@ class Operand(NamedTuple):
     Attributes:
         dims: Its sizes. A name is a size that is left open.
         order: Brings the axes of a leaf's tensor into the order of `dims`.
-        workers: How many workers have a part of it.
+        mapped: How many values it holds along the axes that the kernel maps over.
         per_row: Each row has its own number, and not a part of its leaf's tensor.
         drawn: It is noise, which the driver makes from a key.
         full: It has an element for each of the leaf's.
@@ -101,7 +99,7 @@ class Operand(NamedTuple):
     dims: tuple[int | str, ...]
     dtype: torch.dtype
     order: tuple[int, ...] | None = None
-    workers: int = 1
+    mapped: int = 1
     per_row: bool = False
     drawn: bool = False
     full: bool = False
@@ -145,6 +143,7 @@ class Kernel:
     ) -> None:
         stage = products.for_device(stage, device)
         self._layout, self._opaque = layout, program.opaque
+        self._vmap_shape = program.target.vmap_shape
         self._flat = program.flat and not layout.order
         self._blocks = next((spec for spec in map(spec_of, stage.inputs) if spec.blocks_of), None)
         self._known: Sizes = {}
@@ -177,7 +176,7 @@ class Kernel:
             self._chunk = min(_CHUNK, 1 << (_CACHED // max(long, 1)).bit_length() - 1)
 
         inputs = [
-            _Input(0 if self._lead(binding.spec) else None, operand.order, operand.dtype)
+            _Input(0 if binding.spec.lead(self._vmap_shape) else None, operand.order, operand.dtype)
             for operand, binding in zip(
                 self.operands[3 : self.inputs], self.bindings[3:], strict=False
             )
@@ -187,24 +186,23 @@ class Kernel:
             for given, node in zip(inputs, stage.inputs, strict=True)
         ]
         outputs = [
-            _output(
-                node, layout.workers is not None, self.operands[at].order, self.operands[at].dtype
-            )
+            _output(node, bool(self._vmap_shape), self.operands[at].order, self.operands[at].dtype)
             for node, at in zip(stage.outputs, self.destinations, strict=True)
         ]
         # Called as a module, it would print its code on stderr at any error.
         self.compute = _function(stage.module.forward, inputs, outputs, program.opaque)
         self.key = repr((stage.signature, self.operands, self.destinations, inputs, outputs))
 
-    def _lead(self, spec: Spec) -> Shape:
-        return (self._layout.workers,) if spec.per_worker and self._layout.workers else ()
-
     def _add(self, program: Program, source: Source, spec: Spec) -> int:
         """Give the number of a source's operand, which is added if it is new."""
         for at, binding in enumerate(self.bindings):
             if binding.source == source:
                 return at
-        layout, lead, is_noise = self._layout, self._lead(spec), isinstance(source, Normal)
+        layout, lead, is_noise = (
+            self._layout,
+            spec.lead(self._vmap_shape),
+            isinstance(source, Normal),
+        )
         dtype = _dtype(program, source, spec, layout)
         dims: list[int | str] = []
         if spec.blocks_of and not self._flat:
@@ -305,13 +303,13 @@ def _dtype(program: Program, source: Source, spec: Spec, layout: Layout) -> torc
 
 
 class _Input(NamedTuple):
-    worker_dim: int | None
+    mapped_dim: int | None
     order: tuple[int, ...] | None
     dtype: torch.dtype | None
 
 
 class _Output(NamedTuple):
-    worker_dim: int | None
+    mapped_dim: int | None
     order: tuple[int, ...] | None
     dtype: torch.dtype
     averaged: bool
@@ -319,13 +317,13 @@ class _Output(NamedTuple):
 
 
 def _output(
-    node: Node, workers: bool, order: tuple[int, ...] | None, dtype: torch.dtype
+    node: Node, is_mapped: bool, order: tuple[int, ...] | None, dtype: torch.dtype
 ) -> _Output:
     is_mark = node.target in (*marks.EXCHANGES, marks.store)
-    per_worker = workers and spec_of(node.all_input_nodes[0] if is_mark else node).per_worker
-    averaged = per_worker and node.target is marks.worker_mean
+    varying = is_mapped and spec_of(node.all_input_nodes[0] if is_mark else node).varying
+    averaged = varying and node.target in marks.MEANS
     return _Output(
-        0 if per_worker else None, order, dtype, averaged, bool(node.kwargs.get("stochastic"))
+        0 if varying else None, order, dtype, averaged, bool(node.kwargs.get("stochastic"))
     )
 
 
@@ -333,9 +331,9 @@ def _function(
     module: Callable[..., Any], inputs: list[_Input], outputs: list[_Output], opaque: bool
 ) -> Callable[..., Sequence[Tensor]]:
     """From a kernel's operands to the values for its destinations."""
-    function, in_dims = module, [given.worker_dim for given in inputs]
+    function, in_dims = module, [given.mapped_dim for given in inputs]
     if 0 in in_dims:
-        out_dims: Any = tuple(output.worker_dim for output in outputs)
+        out_dims: Any = tuple(output.mapped_dim for output in outputs)
         function = torch.vmap(module, (None, None, *in_dims), out_dims)
     undo = [g.order and sorted(range(len(g.order)), key=g.order.__getitem__) for g in inputs]
 

@@ -9,7 +9,7 @@ from typing import Any
 from opake_compile.compiler.program import size_inputs
 from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
 from opake_compile.graph.host import HostFunction
-from opake_compile.graph.spec import Shape, Target
+from opake_compile.graph.spec import Shape
 from opake_compile.tracing.recipe import Hypers, Recipe
 from opake_compile.tracing.tracer import trace
 
@@ -35,8 +35,7 @@ class Probe:
             guards, expected, honoured = self._graphs[key]
             if guards(hypers.readable | size_inputs(shape)) == expected:
                 return honoured
-        target = Target(workers=self.recipe.options.worker_count)
-        graphs = trace(self.recipe, hypers, shape, target, at_call)
+        graphs = trace(self.recipe, hypers, shape, self.recipe.target(), at_call)
         tested = {node: value for graph in graphs for node, value in graph.guards.items()}
         honoured = {option for graph in graphs for option in graph.honoured}
         self._graphs[key] = HostFunction(list(tested)), list(tested.values()), honoured

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -18,12 +17,14 @@ from opake_compile.compiler.stages import after_the_sums, cut, input_source
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import host, marks, ops
 from opake_compile.graph.blocks import is_window
+from opake_compile.graph.declarations import declaration_of, name_of
 from opake_compile.graph.equations import Printer
-from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.graph import RuleGraph, Slot
 from opake_compile.graph.host import HostFunction, Number, Numbers
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.sources import PARAM, Constant, Normal, OldState, Size, Source, source_of
 from opake_compile.graph.spec import Shape, ShapeUse, Target, spec_of
+from opake_compile.graph.state_names import StateName
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
 from opake_compile.tracing.outside import outside_of
@@ -53,7 +54,7 @@ def build_graph(
 
 def _run_passes(recipe: Recipe, graph: RuleGraph, observe: Observer | None = None) -> RuleGraph:
     for graph_pass in (*recipe.options.passes, *PASSES):
-        name = getattr(graph_pass, "__name__", type(graph_pass).__name__)
+        name = name_of(graph_pass)
         graph.in_users_pass = graph_pass not in PASSES
         guard = without_randomness() if graph.in_users_pass else contextlib.nullcontext()
         with guard, blaming_the_user(f"The pass {name}"):
@@ -88,14 +89,7 @@ class Program:
     def __init__(self, recipe: Recipe, graph: RuleGraph, branch: int) -> None:
         self.recipe, self.graph, self.branch = recipe, graph, branch
         self.target = target = graph.target
-        # A rank's own state carries the rank, or a distributed checkpoint would take it for a
-        # replica and keep one worker's for all.
-        group = recipe.options.process_group
-        self._rank = "" if group is None else f"@{dist.get_rank(group)}"
-        self.stored_name = {
-            name: recipe.state_names.get(name, name) + (self._rank if slot.spec.per_worker else "")
-            for name, slot in graph.slots.items()
-        }
+        self.stored_name = {name: self._stored(name, slot) for name, slot in graph.slots.items()}
         self.slots = {self.stored_name[name]: slot for name, slot in graph.slots.items()}
         writes = {self.stored_name[name]: node for name, node in graph.writes.items()}
         self.host_state = [name for name, slot in self.slots.items() if slot.spec.host]
@@ -140,7 +134,7 @@ class Program:
         self.rounds = any(node.kwargs["stochastic"] for node in self.results)
         sums = {str(node.kwargs["name"]): node for node in live if node.target is marks.global_sum}
         self.sums = {name: node.meta["line"] for name, node in sums.items()}
-        self.sums_per_worker = {name for name, node in sums.items() if spec_of(node).per_worker}
+        self.varying_sums = {name for name, node in sums.items() if spec_of(node).varying}
 
     @functools.cached_property
     def condition(self) -> str:
@@ -153,13 +147,21 @@ class Program:
         verb = "writes" if self.stages[stage].writes else "reads"
         return f"{self.recipe.name} in {dtype}, stage {stage + 1} of {len(self.stages)} ({verb})"
 
+    def _stored(self, name: str, slot: Slot) -> str:
+        rank = self.target.rank if slot.spec.varying else None
+        return str(StateName(self.recipe.state_names.get(name, name), rank=rank))
+
     def plain_name(self, stored: str) -> str:
-        """The name that a piece of state is stored under when it is not in 8 bits."""
+        """The name that a piece of state is stored under when it is kept as floats."""
         slot = self.slots[stored]
-        if slot.encodes is None:
-            return stored
-        own = self.recipe.state_names.get(slot.encodes, slot.encodes)
-        return own + (self._rank if slot.spec.per_worker else "")
+        return stored if slot.encodes is None else self._stored(slot.encodes, slot)
+
+    def follows_memory(self, shape: Shape, order: Shape | None) -> bool:
+        """Whether the order of a leaf's elements is of no account. To noise it matters."""
+        scales = [slot.spec.shape_for(shape) for slot in self.slots.values() if slot.spec.blocks_of]
+        is_a_block_a_row = all(own[1:] == (1,) for own in scales)
+        fits = not (scales and order) or (bool(order and order[0] == 0) and is_a_block_a_row)
+        return self.flat and not self.draws and fits
 
     def holds(self, hypers: Hypers, shape: Shape) -> bool:
         """Whether the rule would take the same branches with these numbers."""
@@ -224,7 +226,7 @@ def _is_full(node: Node) -> bool:
 def _works_flat(node: Node) -> bool:
     if node.op == "placeholder":
         return _is_full(node) or (isinstance(source_of(node), Constant) and not spec_of(node).shape)
-    if node.target in (marks.global_sum, marks.worker_mean, marks.store, marks.block_scales):
+    if node.target in (marks.global_sum, *marks.MEANS, marks.store, marks.block_scales):
         return _is_full(node.all_input_nodes[0])
     return ops.is_elementwise(ops.op_name(node)) and not node.meta.get("opaque")
 
@@ -265,13 +267,15 @@ class Compiler:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
+        declarations = map(declaration_of, (*recipe.options.passes, *PASSES))
+        self._traits = [own.traits for own in declarations if own.traits is not None]
         self._programs: dict[Any, list[list[Program]]] = {}
 
     def programs(self, hypers: Hypers, shape: Shape, target: Target) -> list[Program]:
         """The program of each branch, for a leaf of this shape."""
-        target = target.for_leaf(shape)
+        traits = tuple(of(target, shape) for of in self._traits)
         try:
-            variant = hash(hypers.structure), hypers.structure, target
+            variant = hash(hypers.structure), hypers.structure, target, traits
         except TypeError as error:
             raise ConfigurationError(
                 f"A hyper-parameter of {self.recipe.name} must be a number, a sequence of "

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.compiler.program import Program
-from opake_compile.fronts.groups import TRAIN_PARAM
 from opake_compile.graph.graph import Kind
+from opake_compile.graph.state_names import TRAIN_PARAM
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import is_dtensor, local
 

@@ -15,6 +15,7 @@ from opake_compile.checkpoints.torch_optim import HOW_IT_RUNS, TWINS
 from opake_compile.errors import InputTypeError
 from opake_compile.fronts.functional import Transformation
 from opake_compile.fronts.in_place import CompiledOptimizer
+from opake_compile.tracing.options import declared_by
 
 Rule = Callable[..., Transformation]
 _Parameter = inspect.Parameter
@@ -69,6 +70,9 @@ class RuleOptimizer(CompiledOptimizer):
         own = inspect.signature(rule).parameters
         unlisted = (kwargs.keys() & HOW_IT_RUNS) - self._signature.parameters.keys()
         how = {key: kwargs.pop(key) for key in sorted(unlisted)}
+        passes = kwargs.get("passes", ())
+        declared = declared_by(passes if isinstance(passes, list | tuple) else ())
+        of_passes = {name: kwargs.pop(name) for name in declared.keys() & kwargs.keys()}
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -78,7 +82,7 @@ class RuleOptimizer(CompiledOptimizer):
         arguments = dict(bound.arguments)
         params = arguments.pop("params")
         how |= {k: arguments.pop(k) for k in HOW_IT_RUNS if k in arguments and k not in own}
-        super().__init__(_stored_as(rule(**arguments), self._state_names), params)
+        super().__init__(_stored_as(rule(**arguments, **of_passes), self._state_names), params)
         self.defaults.update(how)
         for group in self.param_groups:
             group.update(how | group)

@@ -13,13 +13,14 @@ from opake_compile.compiler.program import Program
 from opake_compile.graph.graph import Slot
 from opake_compile.graph.host import HostFunction
 from opake_compile.graph.sources import STEP, Total
-from opake_compile.graph.spec import SKIPPED
+from opake_compile.graph.state_names import SKIPPED, has_codes
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.recoding import Forms, has_codes
+from opake_compile.runtime.recoding import Forms
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import is_dtensor
-from opake_compile.tracing.recipe import Hypers, Options
+from opake_compile.tracing.options import Options
+from opake_compile.tracing.recipe import Hypers
 
 
 class LastStep(NamedTuple):
@@ -57,10 +58,10 @@ def _noise(program: Program, state: Mapping[str, Any], hypers: Hypers) -> list[f
     tracked = [
         (stored.get(slot.variance_of, slot.variance_of), name, slot.spec.host)
         for name, slot in slots.items()
-        if slot.variance_of is not None and state.get(name) is not None and not slot.spec.per_worker
+        if slot.variance_of is not None and state.get(name) is not None and not slot.spec.varying
         if stored.get(slot.variance_of, slot.variance_of) in slots
     ]
-    tracked = [item for item in tracked if not slots[item[0]].spec.per_worker]
+    tracked = [item for item in tracked if not slots[item[0]].spec.varying]
     # A `φ` with one value for each element belongs to a moment of the update, in other units.
     tracked = [item for item in tracked if item[2]] or tracked
     means = [0.0] * 4
@@ -85,8 +86,8 @@ def _shares(phi: float, v: float, floored: float, count: float) -> dict[str, flo
 def _rms(last: LastStep | None) -> float | None:
     for program in last.schedule.programs if last else ():
         for name, source in program.graph.clipped:
-            # A total with one value a worker was taken before the noise.
-            if last is not None and name not in program.sums_per_worker:
+            # A total with a value that varies was taken before the noise.
+            if last is not None and name not in program.varying_sums:
                 totals, counts = last.schedule.totals, last.schedule.counts
                 name, key = (last.schedule.sums[program][own] for own in (name, source.name))
                 count = float(totals[key].tensor) if isinstance(source, Total) else counts.get(key)
@@ -117,7 +118,7 @@ def diagnose(
     factors = [leaf["clip_factor"] for leaf in per_leaf.values() if leaf["clip_factor"]]
     clip = {"rms": rms, "clip_factor": min(factors, default=None)}
     clip["skipped"] = None
-    if options.skip_nonfinite:
+    if options["skip_nonfinite"]:
         counts = [own[SKIPPED] for own in states if own.get(SKIPPED) is not None]
         clip["skipped"] = max(map(int, dict.fromkeys(counts)), default=0)
     return _shares(*overall) | clip | {"leaves": per_leaf}

@@ -10,6 +10,7 @@ from opake_compile.fronts.trees import Tree
 from opake_compile.graph.sources import GRAD, PARAM, BaseUpdate
 from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.schedule import Schedule
+from opake_compile.tracing.options import Options
 
 
 def bases_of(programs: Iterable[Program]) -> dict[str, tuple[Any, str | None]]:
@@ -18,7 +19,7 @@ def bases_of(programs: Iterable[Program]) -> dict[str, tuple[Any, str | None]]:
 
 
 def run_bases(
-    schedule: Schedule, inputs: Inputs, inner: dict[str, Any], tree: Tree, workers: int | None
+    schedule: Schedule, inputs: Inputs, inner: dict[str, Any], tree: Tree, options: Options
 ) -> dict[str, Any]:
     """Add each base's updates to the inputs, and give the bases' new states."""
     inner, params = dict(inner), inputs.tensors.get(PARAM)
@@ -34,5 +35,5 @@ def run_bases(
         updates, inner[name] = base.update(grads, inner[name], params=own_tree, inplace=False)
         flat = tree.flatten(updates, f"updates of {name!r}")
         source = BaseUpdate(name)
-        inputs.tensors[source] = schedule.leaves.checked(source, "base's update", flat, workers)
+        inputs.tensors[source] = schedule.leaves.checked(source, "base's update", flat, options)
     return inner

@@ -165,7 +165,7 @@ class _Functional:
         private.check_plan(state.privacy, self.recipe.options)
         updates, claim = private.unwrap(_ledger_of(state), updates, max_norm, *noise)
         streams = gradients.unwrap(updates, *noise)
-        tree, workers = tree_of(state), self.recipe.options.workers
+        tree, lead = tree_of(state), len(self.recipe.options.vmap_shape)
         grads, flat = tree.flatten(streams.grads, "gradients"), None
         if self.recipe.options.process_group is not None:
             wanted = (at for at, name in enumerate(tree.names) if name in state.shapes)
@@ -174,7 +174,7 @@ class _Functional:
             run.check(tree.names, grads)
         if params is None:
             grads = run.filled(grads) if run else grads
-            leaves = self._leaves(tree, state.shapes, grads, "gradient", int(workers is not None))
+            leaves = self._leaves(tree, state.shapes, grads, "gradient", lead)
         else:
             flat = tree.flatten(params, "parameters")
             if len(state.shapes) < len(flat):
@@ -221,8 +221,8 @@ class _Functional:
             if leaf is not None and leaf.shape != shapes.get(leaf.name):
                 raise ConfigurationError(
                     f"The {what} of {leaf.name!r} has shape {leaf.shape}"
-                    f"{' after the axis of workers' if lead else ''}; at init the parameter had "
-                    f"shape {shapes.get(leaf.name)}."
+                    f"{' after its first axis' if lead else ''}; at init the parameter had "
+                    f"shape {shapes.get(leaf.name)}.{self.recipe.options.vmap_hint}"
                 )
         self._models = [(shapes, leaves), *self._models[: _MOST_MODELS - 1]]
         return leaves

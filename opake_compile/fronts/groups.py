@@ -24,6 +24,7 @@ from opake_compile.fronts.functional import Labelling, Transformation
 from opake_compile.fronts.parameters import Matcher, find_parameters
 from opake_compile.fronts.shown import Shown
 from opake_compile.fronts.trees import Path, Tree
+from opake_compile.graph.state_names import TRAIN_PARAM
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
@@ -32,7 +33,6 @@ from opake_compile.tracing.recipe import Recipe
 
 RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
 PAIRED = "opake_paired"
-TRAIN_PARAM = "train_param"
 
 _params = operator.itemgetter("params")
 
@@ -187,7 +187,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._check_shares(programs)
         groups = range(first, len(self.param_groups))
         self._engine.check(self._hypers(), [program for _, _, program in programs], groups)
-        if first == 0 and isinstance(self._opt.recipe.options.state_dtype, dict):
+        if first == 0 and isinstance(self._opt.recipe.options["state_dtype"], dict):
             everyones = programs or self._programs(lambda param: True)
             self._engine.check_state_names([program for _, _, program in everyones])
         for param in (param for group in self.param_groups[first:] for param in group["params"]):
@@ -197,8 +197,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
         params = self._model().params
         shares = [(leaf, program, params[at]) for at, leaf, program in programs]
         habits.check_shares(shares, self._under_zero)
-        if (workers := self._opt.recipe.options.process_group) is not None:
-            habits.check_own_gradients(params, workers)
+        if (group := self._opt.recipe.options.process_group) is not None:
+            habits.check_own_gradients(params, group)
         if (labelling := self._opt.labelling) is not None and self._labelled:
             # A frozen parameter needs no label, and waits in the first rule's group.
             rules = [group.get("rule") for group in self.param_groups]
@@ -306,9 +306,7 @@ _OWN = {STEP: 0, TRAINING: True, PAIRED: False}
 
 
 def _with_options(opt: Transformation, options: dict[str, Any]) -> Transformation:
-    recipe = dataclasses.replace(
-        opt.recipe, options=dataclasses.replace(opt.recipe.options, **options)
-    )
+    recipe = dataclasses.replace(opt.recipe, options=opt.recipe.options.changed(**options))
     return Transformation(recipe, functools.partial(_with_options, opt, options), opt.labelling)
 
 

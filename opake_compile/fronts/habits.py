@@ -16,9 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from opake_compile import _torch
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
+from opake_compile.graph.graph import Limit
+from opake_compile.graph.state_names import parse
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.recoding import own_name
-from opake_compile.tracing.recipe import OPTION_DEFAULTS, Recipe
+from opake_compile.tracing.options import OPTION_DEFAULTS
+from opake_compile.tracing.recipe import Recipe
 
 # With one of these on, torch's optimizers compute something else or step in another way.
 _GROUP_KEYS = {
@@ -91,12 +93,12 @@ class LrFunction:
 
 def foreign_keys(group: Mapping[str, Any], recipe: Recipe) -> list[str]:
     """The keys of a group that someone expects to act, and that its rule does not read."""
-    return sorted((group.keys() & {*_GROUP_KEYS, *vars(recipe.options)}) - recipe.addresses.keys())
+    return sorted((group.keys() & {*_GROUP_KEYS, *recipe.options}) - recipe.addresses.keys())
 
 
 def check_idle(group: Mapping[str, Any], key: str, recipe: Recipe) -> None:
     """Refuse such a key unless it asks for nothing."""
-    value, options = group.get(key), vars(recipe.options)
+    value, options = group.get(key), recipe.options
     if key in options:  # ZeroRedundancyOptimizer repeats every argument in every group
         if (tuple(value) if isinstance(value, list) else value) != options[key]:
             raise ConfigurationError(f"{key} holds for a whole optimizer, not for a group.")
@@ -108,13 +110,17 @@ def check_idle(group: Mapping[str, Any], key: str, recipe: Recipe) -> None:
             )
 
 
+def _own_name(stored: str) -> str:
+    return parse(stored).name
+
+
 def check_state(names: Sequence[str], states: Iterable[Mapping[str, Any]], own: list[str]) -> None:
     """Refuse state under one of torch's names, unless the rule keeps its own under it."""
-    used = set(map(own_name, own))
+    used = set(map(_own_name, own))
     for name, state in zip(names, states, strict=True):
         strays = state.keys() & _STATE_KEYS
         for key in state.keys() & _RESTING.keys():
-            held = set(map(own_name, state)) if state.keys() - {key, "step"} else used
+            held = set(map(_own_name, state)) if state.keys() - {key, "step"} else used
             strays |= {key} if _RESTING[key] in used & held else set()
         if strays := {key for key in strays.difference(own) if state[key] is not None}:
             raise ConfigurationError(
@@ -159,16 +165,9 @@ def check_shares(programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: b
     """Refuse a rule that needs more than the share of the model that this rank steps."""
     for leaf, program, param in programs:
         is_flat = _torch.is_flat_shard(param)
-        if program.recipe.options.privacy and (is_flat or under_zero):
-            raise ConfigurationError(
-                "privacy= needs each rank to know its parameters' places in the whole model, which "
-                "FSDP1 and ZeroRedundancyOptimizer hide. Use DDP, or fully_shard (FSDP2)."
-            )
-        if is_flat and (program.target.small or program.has_blocks):
-            raise ConfigurationError(
-                "FSDP1 can save only state that is shaped like its parameter, which the scales of "
-                "8-bit state are not. Shard with fully_shard (FSDP2)."
-            )
+        for limit, applies in ((Limit.FSDP1, is_flat), (Limit.ZERO, under_zero)):
+            if applies and limit in program.graph.limits:
+                raise ConfigurationError(program.graph.limits[limit])
         if is_flat and (not program.flat or program.reads_sizes or program.graph.shape_use):
             need = f"the shape of {leaf.name!r}, which FSDP1 has flattened"
         elif program.sums and (under_zero or (is_flat and dist.get_world_size() > 1)):

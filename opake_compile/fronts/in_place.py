@@ -18,10 +18,11 @@ from opake_compile.checkpoints import optimizer as checkpoints
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
 from opake_compile.fronts import averages, diagnostics, gradients, habits, private
-from opake_compile.fronts.groups import PAIRED, STEP, TRAIN_PARAM, TRAINING, GroupedOptimizer, Model
+from opake_compile.fronts.groups import PAIRED, STEP, TRAINING, GroupedOptimizer, Model
 from opake_compile.fronts.parameters import check_twins, trained
 from opake_compile.fronts.preparation import Request, prepare
 from opake_compile.fronts.trees import listing
+from opake_compile.graph.state_names import TRAIN_PARAM
 from opake_compile.runtime import recoding
 from opake_compile.runtime.interrupts import Uninterrupted
 from opake_compile.runtime.leaves import FLOATS, Leaves
@@ -246,7 +247,7 @@ class CompiledOptimizer(GroupedOptimizer):
                 for param, name in published:
                     self.state[param][TRAIN_PARAM] = param.detach().clone()
                     average = self.state[param].get(name)
-                    if average is None:  # it is kept in 8 bits
+                    if average is None:  # it is kept as codes
                         whole = recoding.Forms(name, self.state[param], {}).value(name)
                         average = values.like(name, param, whole)
                     param.copy_(average)

@@ -11,7 +11,8 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.functional import Labelling, Transformation
 from opake_compile.fronts.rule import merged_options
 from opake_compile.fronts.trees import Tree, listing, mismatch
-from opake_compile.tracing.recipe import OPTION_DEFAULTS, recipe_of
+from opake_compile.tracing.options import Options
+from opake_compile.tracing.recipe import recipe_of
 
 
 def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation:
@@ -57,7 +58,7 @@ def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation
             raise mismatch("labels", missing, unknown, advice)
         return [list(rules).index(by_name[name]) if name in by_name else 0 for name in names]
 
-    options = replace(merged_options(dict(OPTION_DEFAULTS), rules), passes=())
+    options = merged_options(Options(), rules).changed(passes=())
     main = replace(next(iter(rules.values())).recipe, options=options)
     remake = functools.partial(by_label, rules, labels)
     return Transformation(main, remake, Labelling(list(rules.values()), group_of))

@@ -16,7 +16,7 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
 from opake_compile.fronts import foreign, gradients, private
 from opake_compile.fronts.trees import Path, Tree
-from opake_compile.graph.sources import GRAD, PARAM
+from opake_compile.graph.sources import GRAD, PARAM, Source
 from opake_compile.passes.paired_stream import SQUARES
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Group
@@ -76,22 +76,27 @@ def prepare(
     read_state: Callable[[Schedule], None] | None = None,
 ) -> Prepared:
     """Check a step's inputs and find its schedule. `read_state` then fills in its state."""
-    leaves, streams, workers = request.leaves, request.streams, engine.recipe.options.workers
+    leaves, streams, options = request.leaves, request.streams, engine.recipe.options
     if (claim := request.privacy) is not None:
-        counts, skips = request.state.columns["step"], engine.recipe.options.skip_nonfinite
+        counts, skips = request.state.columns["step"], bool(options["skip_nonfinite"])
         grads = private.completed(claim, request.step, leaves, streams.grads, counts, skips)
         streams, engine.noise = streams._replace(grads=grads), claim.ledger.form
-    tensors = {GRAD: leaves.checked(GRAD, "gradient", streams.grads, workers)}
+    tensors: dict[Source, list[Any]] = {
+        GRAD: leaves.checked(GRAD, "gradient", streams.grads, options)
+    }
     if request.params is not None:
         tensors[PARAM] = request.params
     if streams.squares is not None:
         for name, grad, square in zip(leaves.names, streams.grads, streams.squares, strict=True):
             if grad is not None and square is None:
                 raise ConfigurationError(f"{name!r} has a gradient, but no squared gradient.")
-        tensors[SQUARES] = leaves.checked(SQUARES, "squared gradient", streams.squares, workers)
+        tensors[SQUARES] = leaves.checked(SQUARES, "squared gradient", streams.squares, options)
     sigma = gradients.sigmas(streams.sigma, request.paths, streams.grads)
     hypers = engine.resolve(request.groups, request.step)
-    inputs = Inputs(tensors, sigma, hypers, request.state, request.step, request.paired)
+    inputs = Inputs(tensors, sigma, hypers, request.state, request.step)
+    if streams.squares is not None or request.paired:
+        inputs.past_streams = frozenset([SQUARES])
+        inputs.streams = inputs.past_streams.intersection(tensors)
     if mode != Mode.IN_PLACE and _is_differentiated(inputs):
         mode = Mode.DIFFERENTIABLE
     privacy = claim and private.prepare(claim, leaves, inputs, mode)
@@ -102,7 +107,7 @@ def prepare(
         read_state(schedule)
     if schedule.has_bases:
         with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
-            inner = foreign.run_bases(schedule, inputs, inner, request.tree, workers)
+            inner = foreign.run_bases(schedule, inputs, inner, request.tree, options)
     return Prepared(schedule, inputs, request.paired or SQUARES in tensors, inner, privacy)
 
 

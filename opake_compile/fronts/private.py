@@ -24,7 +24,7 @@ from opake_compile.privacy.ledger import Ledger, Release
 from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.sharding import is_dtensor, local
-from opake_compile.tracing.recipe import Options
+from opake_compile.tracing.options import Options
 
 _NARROW = {torch.bfloat16, torch.float16}
 _SAMPLED_LEAVES, _SAMPLED_ELEMENTS = 4, 4096

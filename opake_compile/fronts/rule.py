@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from opake_compile.compiler.probe import Probe
@@ -12,10 +12,9 @@ from opake_compile.errors import ConfigurationError
 from opake_compile.fronts.functional import Transformation
 from opake_compile.graph.source import Line, rule_error
 from opake_compile.tracing.context import ACTIVE
+from opake_compile.tracing.options import OPTION_DEFAULTS, Options, declared_by
 from opake_compile.tracing.recipe import (
     MARK_OPTIONS,
-    OPTION_DEFAULTS,
-    Options,
     Recipe,
     primitive,
     recipe_of,
@@ -52,20 +51,29 @@ def _called(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Transformation:
+    given = dict(kwargs)
+    passes = given.get("passes", ())
+    theirs = declared_by(passes if isinstance(passes, list | tuple) else ())
+    for name in theirs.keys() & signature.parameters.keys():
+        raise ConfigurationError(
+            f"A pass declares {name}, which {function.__name__} has. Rename it."
+        )
+    of_passes = {name: primitive(given.pop(name)) for name in theirs.keys() & given.keys()}
     try:
-        bound = signature.bind(*args, **kwargs)
+        bound = signature.bind(*args, **given)
     except TypeError as error:
-        known = ", ".join(signature.parameters)
+        known = ", ".join([*signature.parameters, *theirs])
         raise TypeError(
             f"{function.__name__}: {error}. It takes {known}; a model goes to oc.compile."
         ) from None
     bound.apply_defaults()
     arguments = {name: primitive(value) for name, value in bound.arguments.items()}
-    options = merged_options({k: arguments.pop(k) for k in OPTION_DEFAULTS}, arguments)
+    own = Options({name: arguments.pop(name) for name in OPTION_DEFAULTS} | of_passes)
+    options = merged_options(own, arguments)
     recipe = Recipe(function, arguments, options)
     if ACTIVE.get() is None:
         Probe(recipe).check(recipe.resolve(recipe.defaults, 0))
-    elif options != Options():
+    elif options.given:
         raise rule_error("A base that is made inside a rule takes the outer rule's options.")
     return Transformation(recipe, functools.partial(factory, *args, **kwargs))
 
@@ -91,19 +99,15 @@ def _factory_signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.Signature([*own, *gained])
 
 
-def merged_options(given: dict[str, Any], arguments: dict[str, Any]) -> Options:
+def merged_options(own: Options, arguments: Mapping[str, object]) -> Options:
     """A base is inlined, so its options hold for the whole optimizer."""
-    Options(**given)
-    given["passes"] = tuple(given["passes"])
+    given, passes = own.given, own.passes
     for base in filter(None, map(recipe_of, arguments.values())):
-        for name, value in vars(base.options).items():
-            if name == "passes":
-                given[name] = (*value, *given[name])
-            elif value != OPTION_DEFAULTS[name]:
-                if given[name] not in (value, OPTION_DEFAULTS[name]):
-                    raise ConfigurationError(
-                        f"{name} is {given[name]!r} here and {value!r} in the base {base.name}. "
-                        "It holds for the whole optimizer, so give it once."
-                    )
-                given[name] = value
-    return Options(**given)
+        passes = (*base.options.passes, *passes)
+        for name, value in base.options.given.items():
+            if name != "passes" and given.setdefault(name, value) != value:
+                raise ConfigurationError(
+                    f"{name} is {given[name]!r} here and {value!r} in the base {base.name}. It "
+                    "holds for the whole optimizer, so give it once."
+                )
+    return Options(given | {"passes": passes})

@@ -13,7 +13,7 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.fronts.private import Run
 from opake_compile.fronts.trees import Tree
-from opake_compile.graph.blocks import SCALES
+from opake_compile.graph.state_names import SCALES, StateName
 from opake_compile.runtime.recoding import Forms
 from opake_compile.runtime.state import StateColumns
 
@@ -46,7 +46,7 @@ class State:
 
     def __getattr__(self, name: str) -> Any:
         slots = vars(self).get("slots", {})
-        if f"{name}:{SCALES}" in slots:
+        if str(StateName(name, SCALES)) in slots:
             columns = columns_of(self).columns
             leaves = zip(self._tree.names, zip(*columns.values(), strict=True), strict=True)
             forms = (

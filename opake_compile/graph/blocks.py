@@ -21,7 +21,6 @@ from torch import Tensor
 ROOTS = {"signed": 2, "square": 4, "excess": 4}
 """The codes, by the names that they are stored under. "excess" is of a moment over its `φ`."""
 
-SCALES = "scales"
 SMALL = 4096
 """A leaf with fewer elements keeps its state as floats."""
 
@@ -77,7 +76,7 @@ def _power(x: Any, root: int) -> Any:
 
 
 class _Bits(torch.autograd.Function):
-    """`x.view(dtype)`, which torch 2.11 cannot `vmap` over workers."""
+    """`x.view(dtype)`, which torch 2.11 cannot `vmap`."""
 
     @staticmethod
     def forward(x: Tensor, dtype: torch.dtype) -> Tensor:

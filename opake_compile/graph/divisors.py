@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch.fx import Node
 
-from opake_compile.graph import marks, ops
+from opake_compile.graph import blocks, marks, ops
 from opake_compile.graph.graph import Kind, RuleGraph
 from opake_compile.graph.sources import OldState, source_of
 from opake_compile.graph.spec import spec_of
@@ -93,7 +93,9 @@ class Divisors:
     def fragile(self) -> Iterator[tuple[str, str]]:
         """Each state whose rounding would not average out, and why. It needs the kinds."""
         aligned, slots = self.quotients(elementwise=True), self._graph.slots
-        whole = {None, 0} if self._graph.target.in_rows else {None}  # axes that no block runs along
+        whole = (
+            {None, 0} if blocks.fits_rows(self._graph.shape) else {None}
+        )  # axes that no block runs along
         for above, below in sorted(self.quotients()):
             spec = slots[below].spec
             is_one_a_block = spec.axes is not None and {*spec.axes} <= whole

@@ -13,7 +13,7 @@ import torch.fx
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opake_compile.graph import marks
+from opake_compile.graph import marks, state_names
 from opake_compile.graph.ops import LIKES, op_name
 from opake_compile.graph.record import record
 from opake_compile.graph.source import Line, line_of, rule_error, users_frame
@@ -24,8 +24,10 @@ from opake_compile.graph.sources import (
     STEP,
     Elements,
     OldState,
+    Scalar,
     Size,
     Source,
+    Stream,
     Total,
 )
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
@@ -45,6 +47,15 @@ class Kind(enum.IntEnum):
     PARAMETERS = 3
 
 
+class Limit(enum.Enum):
+    """A way to run a step that a graph may rule out."""
+
+    AUTOGRAD = "differentiated, or under vmap"
+    DTENSOR = "on a model with DTensors"
+    FSDP1 = "on a parameter that FSDP1 has flattened"
+    ZERO = "under ZeroRedundancyOptimizer"
+
+
 @dataclass
 class Slot:
     """A piece of state.
@@ -54,7 +65,8 @@ class Slot:
         dtype: What it is kept in between steps.
         is_factor: It is a factor or a number, and not a value for each element of the leaf.
         fragile: Why the rule would magnify an error in it, if it would.
-        encodes: The state whose 8-bit codes or scales this is. `root` is that of its code.
+        encodes: The state of which this is the codes or the scales.
+        pack: For such a slot, from the state's start value and this process's shape to its own.
         published: `eval()` puts it in the parameter's place.
         variance_of: The second moment whose noise variance this is.
         floors: For such a variance: the absolute floor, the relative one, and the moment's hat.
@@ -73,7 +85,7 @@ class Slot:
     is_factor: bool = False
     fragile: str | None = None
     encodes: str | None = None
-    root: int = 0
+    pack: Callable[[torch.Tensor | float, Shape], torch.Tensor | float] | None = None
     published: bool = False
     variance_of: str | None = None
     floors: tuple[Node | float | None, ...] = (None, None, None)
@@ -105,6 +117,11 @@ class RuleGraph:
         taken: Whether the step counts, if it may be skipped.
         own_sums: The global sums that the rule itself asked for, by name.
         clipped: For each direction that is clipped, its sum of squares and its count of elements.
+        negative_moments: A second moment may be below 0.
+        limits: The ways in which it cannot run, each with the error's message.
+        unused: Options and streams that have nothing to act on here, each with what to say if
+            that holds for the whole model: for an option a note, and for a stream an error.
+        notes: What a report should add.
     """
 
     def __init__(self, shape: Shape, target: Target, answers: Sequence[bool] = ()) -> None:
@@ -125,13 +142,16 @@ class RuleGraph:
         self.clipped: list[tuple[str, Elements | Total]] = []
         self.honoured: set[str] = set()
         self.baked = False  # a number left the graph, so literals may vary from trace to trace
-        self.needs_whole_leaf = False
+        self.needs_whole_leaf = self.negative_moments = False
+        self.limits: dict[Limit, str] = {}
+        self.unused: dict[str | Stream, str] = {}
+        self.notes: list[str] = []
         self.line: Line | None = None
         self.in_users_pass = False
         self.frames: dict[int, FrameType] = {}
         self._inputs: dict[Source, Node] = {}
         self.leaf_spec = Spec(shape, target.dtype, tuple(range(len(shape))), full=True)
-        self.grad_spec = replace(self.leaf_spec, per_worker=target.workers is not None)
+        self.grad_spec = replace(self.leaf_spec, varying=target.is_varying)
         self.grad = self.input(GRAD, self.grad_spec, "g")
         self.param = self.input(PARAM, self.leaf_spec, "p")
         self.step = self.input(STEP, INTEGER, "t")
@@ -156,6 +176,22 @@ class RuleGraph:
     def old(self, name: str) -> Value:
         """A piece of state, as the last step left it."""
         return self.input(OldState(name), self.slots[name].spec, name)
+
+    def option(self, name: str) -> object:
+        """The value of an option that a pass has declared."""
+        return self.target.options[name]
+
+    def scalar(self, name: str) -> Value:
+        """Such an option's number, or one that each step brings, as an operand of the kernels."""
+        return self.input(Scalar(name), NUMBER, name)
+
+    def add_state(self, name: str, meaning: str, init: float | Value = 0.0) -> Value:
+        """Add state like the parameter, and give last step's value. `meaning` is for the report."""
+        return self.declare(name, self.leaf_spec, init, meaning=meaning)
+
+    def write(self, name: str, value: Value) -> None:
+        """Set this step's value of a piece of state."""
+        self.writes[name] = value.node
 
     def size(self, axis: int) -> Value:
         """The length of an axis of the whole leaf."""
@@ -190,7 +226,7 @@ class RuleGraph:
 
     def total(self, value: Value, name: str) -> Value:
         """The sum of a value over the whole model."""
-        kind = Spec(dtype=self.target.dtype, per_worker=value.spec.per_worker)
+        kind = Spec(dtype=self.target.dtype, varying=value.spec.varying)
         return self.mark(marks.global_sum, value.to(self.target.dtype), kind, name=name)
 
     def root_mean_square(self, value: Value, name: str, clipped: bool = False) -> Value:
@@ -211,7 +247,7 @@ class RuleGraph:
 
     def declare(self, name: str, kind: Spec, init: Any, **details: Any) -> Value:
         """Add a piece of state, and give last step's value."""
-        if name in self.slots or name in ("step", "train_param"):
+        if name in self.slots or name in (state_names.STEP, state_names.TRAIN_PARAM):
             raise rule_error(f"The state name {name!r} is taken. Choose another.", self.line)
         details = {"dtype": self.target.storage_dtype(name, kind), **details}
         details.setdefault("is_factor", not kind.full)
@@ -251,7 +287,7 @@ class RuleGraph:
         """Whether a value is one number that needs no leaf's data beyond the global sums."""
         return all(
             spec_of(n).host
-            or (n.op != "placeholder" and not spec_of(n).shape and not spec_of(n).per_worker)
+            or (n.op != "placeholder" and not spec_of(n).shape and not spec_of(n).varying)
             for n in ancestors([node], stop=lambda n: n.target is marks.global_sum)
         )
 
@@ -290,10 +326,10 @@ class RuleGraph:
         self.line = old.node.meta["line"] or self.line
         new = build(old)
         was, now = old.spec, new.spec
-        if now.shape != was.shape or now.per_worker > was.per_worker:
+        if now.shape != was.shape or now.varying > was.varying:
             raise rule_error(
                 f"A pass replaced a value of shape {was.shape} with one of shape {now.shape}, or "
-                "a value that workers share with one that differs between them.",
+                "a value that is shared with one that varies as the gradients do.",
                 self.current_line(),
             )
         if "label" in old.node.meta and old.node.op != "placeholder":

@@ -100,5 +100,8 @@ def store(value: Tensor, *, dtype: torch.dtype, stochastic: bool) -> Tensor:
 HINTS = (second_moment, previous, noise_free, noised, direction)
 """Marks that only inform passes, and compute nothing."""
 
-EXCHANGES = (global_sum, worker_mean, shard_sum)
+MEANS = (worker_mean,)
+"""Marks that average a value that varies, over its leading axes or over processes."""
+
+EXCHANGES = (global_sum, *MEANS, shard_sum)
 """Marks whose result needs other leaves, workers or processes."""

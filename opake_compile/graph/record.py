@@ -237,11 +237,11 @@ def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs)
         example = _run_example(graph, target, args, kwargs)
 
     operands = [value.spec for value in values_in((args, kwargs))]
-    per_worker = any(operand.per_worker for operand in operands)
+    varying = any(operand.varying for operand in operands)
     if isinstance(example, (tuple, list)) and all(map(torch.is_tensor, example)):
         group = graph.add(target, args, kwargs, Spec(axes=None), opaque=True)
         parts = [
-            _add_opaque(graph, operator.getitem, (group, at), {}, part, per_worker)
+            _add_opaque(graph, operator.getitem, (group, at), {}, part, varying)
             for at, part in enumerate(example)
         ]
         return type(example)(parts)
@@ -259,19 +259,19 @@ def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs)
     elif len(operands) == 1 and operands[0].axes is not None:
         axes = ops.result_axes(name, operands[0].axes, args, kwargs)
     if axes is None or Spec(axes=axes).shape_for(graph.shape) != example.shape:
-        return _add_opaque(graph, target, args, kwargs, example, per_worker)
+        return _add_opaque(graph, target, args, kwargs, example, varying)
     full = axes == graph.leaf_spec.axes and (bool(axes) or any(o.full for o in operands))
-    kind = Spec(tuple(example.shape), example.dtype, axes, full, per_worker=per_worker)
+    kind = Spec(tuple(example.shape), example.dtype, axes, full, varying=varying)
     return graph.add(target, args, kwargs, kind)
 
 
 def _add_opaque(
-    graph: Recorder, target: Any, args: Args, kwargs: Kwargs, example: Any, per_worker: bool
+    graph: Recorder, target: Any, args: Args, kwargs: Kwargs, example: Any, varying: bool
 ) -> Value:
     """Add a call whose result is not known to line up with the leaf."""
     graph.use_shape(ShapeUse.SHAPE)
     shape = tuple(example.shape)
     full = shape == graph.shape
     axes = graph.leaf_spec.axes if full else None if shape else ()
-    kind = Spec(shape, example.dtype, axes, full, per_worker=per_worker)
+    kind = Spec(shape, example.dtype, axes, full, varying=varying)
     return graph.add(target, args, kwargs, kind, opaque=True)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import enum
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch.fx import Node
 
 from opake_compile.graph import blocks
+from opake_compile.graph.sources import Stream
 
 Shape = tuple[int, ...]
 Axes = tuple[int | None, ...]
-
-
-SKIPPED = "opake_skipped"
-"""The state that counts the steps that `skip_nonfinite` has skipped."""
 
 
 class ShapeUse(enum.IntEnum):
@@ -37,7 +35,7 @@ class Spec:
             dimension of size one. `None` as a whole if the value is not lined up with the leaf.
         full: It has one element for each element of the leaf, in the leaf's order.
         host: It is a number that is known without looking at any leaf's data.
-        per_worker: Each worker has its own.
+        varying: Each worker has its own: along an axis that kernels `vmap` over, or by process.
         blocks_of: It has one number for each block of such a value. Its `axes` are `(0, None)` if
             each row of the leaf has blocks of its own, and else `(None,)`.
     """
@@ -47,8 +45,12 @@ class Spec:
     axes: Axes | None = ()
     full: bool = False
     host: bool = False
-    per_worker: bool = False
+    varying: bool = False
     blocks_of: Spec | None = None
+
+    def lead(self, vmap_shape: Shape) -> Shape:
+        """The axes that it has before its own."""
+        return vmap_shape if self.varying else ()
 
     def shape_for(self, leaf: Shape) -> Shape:
         """The shape for another leaf of the same class."""
@@ -106,60 +108,80 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class Workers:
+    """Several gradients for each parameter: `count` in this process, or one in each of a group."""
+
+    count: int | None
+    group: dist.ProcessGroup | None
+
+    @property
+    def vmap_shape(self) -> Shape:
+        """The leading axes of a value that varies."""
+        return () if self.count is None else (self.count,)
+
+
+@dataclass(frozen=True)
 class Target:
     """What a rule is being compiled for, apart from the leaf's shape.
 
     Attributes:
         named_dtypes: The states that have a dtype of their own.
-        small: Some state is int8, and the leaf is too small for that to be worth it.
-        in_rows: Some state is int8, and the leaf's rows are long enough for blocks of their own.
         in_place: The result is the new parameter, and not the update.
-        paired: The step brings a private estimate of the squared gradient.
-        after_pair: An earlier step did, so a second moment may be negative.
         has_params: The caller gives the parameters, which `update` does not insist on.
-        workers: The number of workers, or `None` if the rule was given none.
+        streams: What the step brings beside the gradient.
+        past_streams: What only earlier steps brought.
         sharded_axes: The leaf's axes that are split over processes.
         noise: The noise that makes the step private, if it has a plan.
-        grad_norm_clip: That option is on. So with `skip_nonfinite`.
+        options: The optimizer's. Targets are compared only within one optimizer.
     """
 
     param_dtype: torch.dtype = torch.float32
     state_dtype: torch.dtype = torch.float32
-    stochastic_rounding: bool = True
+    named_dtypes: tuple[tuple[str, torch.dtype], ...] = ()
     in_place: bool = False
-    paired: bool = False
-    after_pair: bool = False
     has_params: bool = True
-    workers: int | None = None
+    streams: frozenset[Stream] = frozenset()
+    past_streams: frozenset[Stream] = frozenset()
+    workers: Workers | None = None
     sharded_axes: frozenset[int] = frozenset()
     noise: Noise | None = None
-    grad_norm_clip: bool = False
-    skip_nonfinite: bool = False
-    named_dtypes: tuple[tuple[str, torch.dtype], ...] = ()
-    small: bool = False
-    in_rows: bool = False
+    options: Mapping[str, object] = field(default_factory=dict, compare=False)
 
     @property
-    def _state_dtypes(self) -> list[torch.dtype]:
+    def state_dtypes(self) -> list[torch.dtype]:
+        """All that were asked for."""
         return [self.state_dtype, *(dtype for _, dtype in self.named_dtypes)]
-
-    def for_leaf(self, shape: Shape) -> Target:
-        """With what 8-bit state depends on of a leaf's shape."""
-        if torch.int8 not in self._state_dtypes:
-            return self
-        return replace(self, small=math.prod(shape) < blocks.SMALL, in_rows=blocks.fits_rows(shape))
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that the maths runs in."""
-        wide = torch.float64 in (self.param_dtype, *self._state_dtypes)
+        wide = torch.float64 in (self.param_dtype, *self.state_dtypes)
         return torch.float64 if wide else torch.float32
+
+    @property
+    def is_varying(self) -> bool:
+        """Whether the gradient varies."""
+        return self.workers is not None
+
+    @property
+    def vmap_shape(self) -> Shape:
+        """The leading axes of a value that varies."""
+        return self.workers.vmap_shape if self.workers else ()
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """The processes between which such a value differs, if it does so."""
+        return self.workers.group if self.workers else None
+
+    @property
+    def rank(self) -> int | None:
+        """This process's place among those."""
+        return None if self.group is None else dist.get_rank(self.group)
 
     def storage_dtype(self, name: str, slot: Spec) -> torch.dtype:
         """The dtype that a piece of state is kept in, unless a pass puts codes in its place."""
         if not slot.dtype.is_floating_point:
             return slot.dtype
         dtype = dict(self.named_dtypes).get(name, self.state_dtype)
-        return (
-            torch.promote_types(self.param_dtype, torch.float32) if dtype == torch.int8 else dtype
-        )
+        wide = torch.promote_types(self.param_dtype, torch.float32)
+        return dtype if dtype.is_floating_point else wide

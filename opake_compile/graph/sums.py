@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opake_compile.graph import marks
+from opake_compile.graph import marks, state_names
 from opake_compile.graph.ops import op_name
 from opake_compile.graph.source import Line
 from opake_compile.graph.sources import Constant, Elements, OldState, Source, source_of
@@ -44,7 +44,7 @@ class OwnSum(NamedTuple):
 def _spelling(source: Source | None, constants: Sequence[Tensor]) -> object:
     match source:
         case OldState(name):
-            return OldState(name.rpartition(".")[2])  # less a wrapper's prefix
+            return OldState(state_names.parse(name).innermost)
         case Constant(index):
             return constants[index].tolist()
         case Elements():

@@ -39,7 +39,7 @@ def rmsprop(
     g = -g if maximize else g
     g = g if decoupled_weight_decay else g + weight_decay * p
     v = state.second_moment("nu", g, alpha, fallback=g, fallback_floor=eps**2)
-    if centered:  # rounding, or a paired stream, can leave the difference at or below 0
+    if centered:  # rounding, or noised squares, can leave the difference at or below 0
         spread = v - state.ema("mu", g, alpha).square()
         v = torch.where(spread > 0, spread, v)
     u = oc.direction(g / (v.sqrt() + eps))

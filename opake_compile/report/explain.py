@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,6 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.fronts.in_place import CompiledOptimizer
 from opake_compile.fronts.parameters import trained
-from opake_compile.graph.blocks import SMALL
 from opake_compile.graph.sources import GRAD, PARAM
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.privacy.plans import Plan
@@ -128,7 +127,8 @@ def explain(
             *{note: None for chain in chains for note in chain.notes},
             *(f"No step up to {LAST_STEP:,} has {condition}." for condition in never),
             *caps(engine, filled, hypers, inplace),
-            *dict.fromkeys(_left_as_floats(list(schedule.programs))),
+            *schedule.unused().values(),
+            *{note: None for program in schedule.programs for note in program.graph.notes},
         ],
         costs=survey.costs,
         privacy=_guarantee(recipe.options.privacy, ledger, sum(widths)),
@@ -150,17 +150,6 @@ def _guarantee(plan: Plan | None, ledger: Ledger | None, copy_bytes: int) -> str
             f"epsilon() counts them all. The plan is for {words}"
         )
     return words
-
-
-def _left_as_floats(programs: list[Program]) -> Iterator[str]:
-    """Where `state_dtype=torch.int8` saves less than one would expect."""
-    programs = [program for program in programs if program.target.state_dtype == torch.int8]
-    if programs and all(program.target.small for program in programs):
-        yield f"No state is in 8 bits, since every leaf has fewer than {SMALL:,} elements."
-    for program in programs:
-        for name, slot in program.slots.items():
-            if slot.fragile and not slot.is_factor and not program.target.small:
-                yield f"{name!r} is not in 8 bits: {slot.fragile}."
 
 
 def _merged(graphs: Iterable[Graph]) -> list[Graph]:
@@ -195,9 +184,12 @@ def _arguments(hypers: Hyperparameters) -> dict[str, str]:
         for name, at in sorted(firsts.items())
         for key, value in hypers[at].values.items()
     }
-    options = vars(hypers.recipes[0].options)
-    shown = ("grad_norm_clip", "skip_nonfinite", "state_dtype")
-    return result | {key: repr(options[key]) for key in shown if options[key]}
+    for options in (recipe.options for recipe in hypers.recipes):
+        shown = (
+            key for key in options.given if options.declared[key].saved or key == "state_dtype"
+        )
+        result |= {key: repr(options[key]) for key in shown}
+    return result
 
 
 def _shown(value: Any) -> str:

@@ -24,7 +24,7 @@ _FAR_LARGER = 10
 def state_bytes(leaves: Iterable[tuple[Leaf, Program]]) -> int:
     """This process's part. Any branch will do, since all have the same state."""
     return sum(
-        math.prod(shaped(leaf, slot.spec, program.recipe.options.workers)[0]) * slot.dtype.itemsize
+        math.prod(shaped(leaf, slot.spec, program.target.vmap_shape)[0]) * slot.dtype.itemsize
         for leaf, program in leaves
         for slot in program.slots.values()
         if not slot.spec.host

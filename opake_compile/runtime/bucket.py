@@ -44,10 +44,9 @@ class Bucket:
         layout: Layout,
         mode: Mode,
         arguments: Arguments,
-        worker: int,
     ) -> None:
         self.indices, self.leaves, self.leaf, self.program = indices, leaves, leaves[0], program
-        self.mode, self.arguments, self.workers = mode, arguments, layout.workers
+        self.mode, self.arguments, self.vmap_shape = mode, arguments, program.target.vmap_shape
         self.elements = [math.prod(leaf.shape) for leaf in leaves]
         kernels = [
             Kernel(program, stage, layout, mode, self.leaf.device) for stage in program.stages
@@ -66,7 +65,7 @@ class Bucket:
         is_counted = layout.consecutive and (program.draws or program.rounds)
         self.starts = [_start(leaf) if is_counted else 0 for leaf in leaves]
         self.noise = [
-            NoisePlace(leaf_number(leaf.name), worker, start)
+            NoisePlace(leaf_number(leaf.name), program.target.rank or 0, start)
             for leaf, start in zip(leaves, self.starts, strict=True)
             if program.draws
         ]

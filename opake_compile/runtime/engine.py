@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +16,8 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import Probe
 from opake_compile.compiler.program import Compiler, Program
 from opake_compile.errors import ConfigurationError, InputTypeError, RuleError, UnfitLeaf
-from opake_compile.graph.sources import GRAD, PARAM, Scalar
-from opake_compile.graph.spec import Target
-from opake_compile.passes.paired_stream import SQUARES
+from opake_compile.graph.sources import GRAD, PARAM, Source
+from opake_compile.graph.state_names import parse
 from opake_compile.runtime import whole_leaves
 from opake_compile.runtime.hyperparameters import Group, Hyperparameters
 from opake_compile.runtime.inputs import Inputs
@@ -73,28 +73,14 @@ class Engine:
             self._rules = rules
         return hypers
 
-    def target(self, dtype: torch.dtype, **details: Any) -> Target:
-        """What the rule is compiled for, for parameters of a dtype."""
-        options = self.recipe.options
-        named = options.state_dtype if isinstance(options.state_dtype, Mapping) else {}
-        state_dtype = options.state_dtype
-        if not isinstance(state_dtype, torch.dtype):
-            state_dtype = torch.promote_types(dtype, torch.float32)
-        own = {stored: name for name, stored in self.recipe.state_names.items()}
-        details |= {"named_dtypes": tuple((own.get(k, k), named[k]) for k in named)}
-        details |= {"grad_norm_clip": options.grad_norm_clip is not None}
-        details |= {"skip_nonfinite": options.skip_nonfinite}
-        details |= {"noise": self.noise}
-        return Target(
-            dtype, state_dtype, options.stochastic_rounding, workers=options.worker_count, **details
-        )
-
     def programs(self, hypers: Hyperparameters, **details: Any) -> Callable[[Leaf], list[Program]]:
         """A function that gives a leaf's programs. `details` are fields of `Target`."""
 
         @functools.cache
         def programs(group: int, shape: Any, dtype: Any, axes: frozenset[int]) -> list[Program]:
-            recipe, target = hypers.recipes[group], self.target(dtype, sharded_axes=axes, **details)
+            recipe = hypers.recipes[group]
+            target = replace(self.recipe.target(dtype), options=recipe.options, noise=self.noise)
+            target = replace(target, sharded_axes=axes, **details)
             if recipe not in self._compilers:
                 self._compilers[recipe] = Compiler(recipe)
             return self._compilers[recipe].programs(hypers[group], shape, target)
@@ -141,7 +127,7 @@ class Engine:
                     f"state_dtype names one state twice, as {name!r} and as "
                     f"{self.recipe.state_names[name]!r}."
                 )
-            if self.recipe.state_names.get(name, name) not in {s.partition("@")[0] for s in slots}:
+            if self.recipe.state_names.get(name, name) not in {parse(slot).name for slot in slots}:
                 raise ConfigurationError(
                     f"state_dtype names {name!r}, which is not state of {self.recipe.name}. It has "
                     f"{', '.join(map(repr, sorted(slots))) or 'none'}."
@@ -156,32 +142,33 @@ class Engine:
         **details: Any,
     ) -> StateColumns:
         """The state of every leaf before the first step. Each value goes through `keep`."""
-        state, workers = StateColumns({"step": [0] * len(params)}), self.recipe.options.workers
+        state = StateColumns({"step": [0] * len(params)})
         with torch.inference_mode(False), torch.no_grad():
             for index, leaf, program in self.leaf_programs(leaves, hypers, **details):
                 for name in program.slots:
                     state.column(name)[index] = keep(
-                        initial_state(
-                            program, name, leaf, params[index], hypers[leaf.group], workers
-                        )
+                        initial_state(program, name, leaf, params[index], hypers[leaf.group])
                     )
         return state
 
     def schedule(self, leaves: Leaves, inputs: Inputs, mode: Mode) -> Schedule:
         """The schedule for a step, planned now if no earlier one holds."""
-        hypers, paired = inputs.hypers, SQUARES in inputs.tensors
-        details = (paired, inputs.after_pair and not paired, PARAM in inputs.tensors)
-        dtypes = leaves.dtypes[GRAD], leaves.dtypes[SQUARES] if paired else None
-        key = (leaves, mode, details, dtypes, hypers.recipes, hypers.structure, self.noise)
+        hypers, streams, has_params = inputs.hypers, inputs.streams, PARAM in inputs.tensors
+        past = inputs.past_streams - streams
+        sources: list[Source] = [GRAD, *streams]
+        dtypes = {source: leaves.dtypes[source] for source in sources}
+        key = (leaves, mode, past, has_params, dtypes, hypers.recipes, hypers.structure, self.noise)
         for known, schedule in self._schedules:
             if known == key and schedule.holds(hypers):
                 return schedule
-        names = ("paired", "after_pair", "has_params")
         programs_for = self.programs(
-            hypers, in_place=mode == Mode.IN_PLACE, **dict(zip(names, details, strict=True))
+            hypers,
+            in_place=mode == Mode.IN_PLACE,
+            streams=streams,
+            past_streams=past,
+            has_params=has_params,
         )
-        streams = {source: leaves.dtypes[source] for source in (GRAD, SQUARES)[: 1 + paired]}
-        schedule = Schedule(leaves, programs_for, streams, mode, self.recipe.options)
+        schedule = Schedule(leaves, programs_for, dtypes, mode, self.recipe.options.vmap_shape)
         refuse_what_cannot_run(schedule, self.recipe)
         self.check(hypers, schedule.programs, range(len(hypers)))
         self._schedules = [(key, schedule), *self._schedules[: _MOST_SCHEDULES - 1]]
@@ -202,8 +189,6 @@ class Engine:
         """
         with self._lock:
             try:
-                if (clip := self.recipe.options.grad_norm_clip) is not None:
-                    inputs.numbers[Scalar("grad_norm_clip")] = float(clip)
                 if calls := [stream for stream in schedule.draws if stream not in inputs.keys]:
                     inputs.keys |= self._keys.for_step(calls, inputs.step, schedule.leaves)
                 params = whole_leaves.gather(schedule, inputs) if schedule.whole else []

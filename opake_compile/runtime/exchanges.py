@@ -1,4 +1,4 @@
-"""What passes between stages: sums over leaves and shards, and means over workers."""
+"""What passes between stages: sums over leaves and shards, and means of what varies."""
 
 from __future__ import annotations
 
@@ -154,11 +154,11 @@ class Exchange:
     """An entry of a schedule: all that the stages so far have made complete.
 
     Attributes:
-        workers: The process group of `worker_mean`, if each worker is a process.
+        group: The processes that `means` are over.
     """
 
     mode: Mode
-    workers: Any
+    group: dist.ProcessGroup | None
     totals: list[GlobalSum] = field(default_factory=list)
     shard_sums: list[Output] = field(default_factory=list)
     means: list[Output] = field(default_factory=list)
@@ -175,8 +175,8 @@ class Exchange:
             total.share()
         for output in self.means:
             if output.operands.active:
-                dist.all_reduce(_kept(output), group=self.workers)
-                _kept(output).div_(dist.get_world_size(self.workers))
+                dist.all_reduce(_kept(output), group=self.group)
+                _kept(output).div_(dist.get_world_size(self.group))
 
     @property
     def collectives(self) -> int:

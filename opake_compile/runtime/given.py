@@ -28,7 +28,7 @@ def start_state(bucket: Bucket, inputs: Inputs, active: Sequence[int]) -> None:
             value = column[index]
             if value is None or (is_followed and params and steps[index] == 0):
                 param, hypers = params[index] if params else None, inputs.hypers[leaf.group]
-                start = initial_state(bucket.program, name, leaf, param, hypers, bucket.workers)
+                start = initial_state(bucket.program, name, leaf, param, hypers)
                 if value is None:
                     inputs.state.put(name, [index], [start])
                     inputs.state.started.setdefault(name, set()).add(index)
@@ -54,7 +54,7 @@ def conformed(
     column, result = inputs.column(source), []
     for at in active:
         leaf, index = bucket.leaves[at], bucket.indices[at]
-        tensor, (shape, strides) = local(column[index]), shaped(leaf, spec, bucket.workers)
+        tensor, (shape, strides) = local(column[index]), shaped(leaf, spec, bucket.vmap_shape)
         if not isinstance(tensor, Tensor) or tensor.shape != shape or _torch.is_wrapper(tensor):
             found = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
             raise ConfigurationError(

@@ -97,7 +97,9 @@ class Hyperparameters:
             self._settings[key] = setting
             self.numbers.update(setting.numbers)
             self.readable.update(setting.readable)
-        self.structure = tuple([setting.structure for setting in self._settings.values()])
+        self.structure: tuple[object, ...] = tuple(
+            [setting.structure for setting in self._settings.values()]
+        )
         self._version = self._look_outside()
         if self._version:  # graphs from before the first change have no guard on it
             self.readable[OUTSIDE] = [self._version] * len(recipes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opake_compile.graph.host import Number
-from opake_compile.graph.sources import OldState, Source
+from opake_compile.graph.sources import OldState, Source, Stream
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.state import StateColumns
 
@@ -20,7 +20,7 @@ class Inputs:
         sigma: One for all leaves, or a list.
         state: The step edits it, and the front keeps it only if all goes well.
         step: The optimizer's count of the steps before this one.
-        after_pair: The state has taken a paired stream before.
+        streams: The further streams among the tensors. `past_streams` are those of earlier steps.
         keys: For each stream of noise that a pass added, its 32 bytes.
         numbers: For each `Scalar`, its value.
     """
@@ -30,7 +30,8 @@ class Inputs:
     hypers: Hyperparameters
     state: StateColumns
     step: int
-    after_pair: bool = False
+    streams: frozenset[Stream] = frozenset()
+    past_streams: frozenset[Stream] = frozenset()
     keys: dict[Any, bytes] = field(default_factory=dict)
     numbers: dict[Source, Number] = field(default_factory=dict)
 

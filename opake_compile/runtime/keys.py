@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -19,14 +19,16 @@ def _derived(*parts: int | str) -> bytes:
 
 
 class Keys:
-    """A new key for each step and call. The leaf and the worker go into the cipher's nonce."""
+    """A new key for each step and call. The leaf and its substream go into the cipher's nonce."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed
         self._shared: str | None = None
         self._taken = 0
 
-    def for_step(self, calls: Iterable[int], step: int, leaves: Leaves) -> dict[int, bytes]:
+    def for_step(
+        self, calls: Sequence[int | str], step: int, leaves: Leaves
+    ) -> dict[int | str, bytes]:
         """The key of each call."""
         assert all(type(call) is int for call in calls), "a pass's stream was given no key"
         if self._seed is not None:

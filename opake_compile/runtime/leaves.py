@@ -15,6 +15,7 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.graph.sources import Source
 from opake_compile.graph.spec import Shape
 from opake_compile.runtime.sharding import Sharding, is_dtensor, local, sharding_of
+from opake_compile.tracing.options import Options
 
 _facts = operator.attrgetter("shape", "dtype", "device", "layout")
 _PLAIN = {Tensor, torch.nn.Parameter}
@@ -135,16 +136,15 @@ class Leaves:
             self._remember(None, tensors)
         return True
 
-    def checked(
-        self, source: Source, what: str, tensors: list[Any], workers: int | None
-    ) -> list[Any]:
+    def checked(self, source: Source, what: str, tensors: list[Any], options: Options) -> list[Any]:
         """Gradients, or a stream like them, after checking each against its parameter."""
         if self._is_like_the_last(source, tensors):
             return tensors
         result = [
             tensor
-            if tensor is None or (workers is None and leaf and _signature(tensor, True) == known)
-            else _checked(what, name, leaf, tensor, workers)
+            if tensor is None
+            or (not options.vmap_shape and leaf and _signature(tensor, True) == known)
+            else _checked(what, name, leaf, tensor, options)
             for name, leaf, known, tensor in zip(
                 self.names, self.items, self._signatures, tensors, strict=True
             )
@@ -157,16 +157,15 @@ class Leaves:
         return result
 
 
-def _checked(what: str, name: str, leaf: Leaf | None, tensor: Any, workers: int | None) -> Any:
+def _checked(what: str, name: str, leaf: Leaf | None, tensor: Any, options: Options) -> Any:
     label = f"The {what} of {name!r}"
     check_tensor(label, tensor)
     if leaf is None:
         raise InputTypeError(f"{name!r} has a {what}, but is not a real floating-point parameter.")
-    shape = leaf.shape if workers is None else (workers, *leaf.shape)
+    shape = (*options.vmap_shape, *leaf.shape)
     if tensor.shape != shape:
-        hint = "" if workers is None else f" With workers={workers}, the first axis is the workers."
         raise ConfigurationError(
-            f"{label} has shape {tuple(tensor.shape)}; expected {shape}.{hint}"
+            f"{label} has shape {tuple(tensor.shape)}; expected {shape}.{options.vmap_hint}"
         )
     sharding = sharding_of(tensor)
     if (sharding and sharding.mesh) != (leaf.sharding and leaf.sharding.mesh):

@@ -233,7 +233,7 @@ class Operands:
     def _made_for(self, source: Source) -> list[Any]:
         bucket, spec, made = self.bucket, self.bucket.specs[source], self.bucket.columns[source]
         if self._is_followed:
-            shapes = [shaped(leaf, spec, bucket.workers)[0] for leaf in bucket.leaves]
+            shapes = [shaped(leaf, spec, bucket.vmap_shape)[0] for leaf in bucket.leaves]
             return [
                 made.tensors[at].reshape(s) if at in made.tensors else None
                 for at, s in enumerate(shapes)

@@ -35,7 +35,7 @@ class Overlaps:
             operands: np.array(
                 [
                     [
-                        np.prod(shaped(leaf, b.specs[s], b.workers)[0], dtype=int)
+                        np.prod(shaped(leaf, b.specs[s], b.vmap_shape)[0], dtype=int)
                         for leaf in b.leaves
                     ]
                     for s in b.given

@@ -25,7 +25,7 @@ class Packing:
 
     def __init__(self, bucket: Bucket, source: Source) -> None:
         self.dtype, self.device = bucket.operands[source].dtype, bucket.leaf.device
-        pairs = [shaped(leaf, bucket.specs[source], bucket.workers) for leaf in bucket.leaves]
+        pairs = [shaped(leaf, bucket.specs[source], bucket.vmap_shape) for leaf in bucket.leaves]
         self.shapes, self.strides = zip(*pairs, strict=True)
         # A GPU loads faster from aligned addresses. What is sent has no gaps, which would leak.
         is_sent = isinstance(source, Kept) and source.node.target in marks.EXCHANGES
@@ -80,13 +80,13 @@ class Noise:
 
     def __getitem__(self, at: int) -> Tensor:
         leaf, place, operand = self._bucket.leaves[at], self._bucket.noise[at], self._operand
-        shape = shaped(leaf, self._spec, self._bucket.workers)[0]
+        shape = shaped(leaf, self._spec, self._bucket.vmap_shape)[0]
         if leaf.device.type == "meta" or 0 in shape:
             return torch.empty(shape, dtype=operand.dtype, device=leaf.device)
         if operand.drawn or leaf.sharding is None:
-            count = math.prod(shape) // operand.workers
-            workers = [place._replace(worker=place.worker + n) for n in range(operand.workers)]
-            parts = [noise.draw(self._key, own, count, operand.dtype) for own in workers]
+            count = math.prod(shape) // operand.mapped
+            places = [place._replace(substream=place.substream + n) for n in range(operand.mapped)]
+            parts = [noise.draw(self._key, own, count, operand.dtype) for own in places]
             result = (torch.cat(parts) if len(parts) > 1 else parts[0]).view(shape)
         else:  # this process's elements are scattered over the leaf
             whole: Sequence[int] = self._spec.shape_for(leaf.shape)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 from torch.fx import Node
 
 from opake_compile.backends.table import Launch
@@ -14,14 +13,12 @@ from opake_compile.compiler.kernels import Layout, Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks
-from opake_compile.graph.blocks import scales_shape
 from opake_compile.graph.sources import Source, Total
 from opake_compile.runtime.arguments import Arguments
 from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.exchanges import Exchange, GlobalSum, Output
 from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.operands import Operands
-from opake_compile.tracing.recipe import Options
 
 StreamDtypes = Mapping[Source, Sequence[torch.dtype | None]]
 
@@ -60,16 +57,8 @@ class RunStage:
                 raise _SolverFailed(
                     f"A solver in {bucket.program.recipe.name} failed on "
                     f"{bucket.leaves[at].name!r}, and nothing was changed."
-                    f"{'' if bucket.program.target.skip_nonfinite else advice}\n{error}"
+                    f"{'' if bucket.program.graph.taken is not None else advice}\n{error}"
                 ) from None
-
-
-def _follows_memory(program: Program, leaf: Leaf) -> bool:
-    """Whether the order of a leaf's elements is of no account. Noise and blocks go by its own."""
-    if program.has_blocks and leaf.order:
-        is_a_block_a_row = scales_shape(leaf.shape, program.target.in_rows)[1:] == (1,)
-        return program.flat and not program.draws and leaf.order[0] == 0 and is_a_block_a_row
-    return program.flat and not program.draws
 
 
 def make_buckets(
@@ -77,7 +66,6 @@ def make_buckets(
     programs_for: Callable[[Leaf], Sequence[Program]],
     dtypes: StreamDtypes,
     mode: Mode,
-    options: Options,
 ) -> list[Bucket]:
     """The buckets. What sorts the leaves is the same in every process, so their order is too."""
     members: dict[tuple[Program, Layout, object], list[tuple[int, Leaf]]] = {}
@@ -92,19 +80,18 @@ def make_buckets(
             if mode == Mode.DIFFERENTIABLE:
                 seen = leaf._replace(order=None, dense=True)
             consecutive = seen.sharding is None or seen.sharding.is_consecutive
-            order = None if _follows_memory(program, seen) else seen.order
+            order = None if program.follows_memory(seen.shape, seen.order) else seen.order
             shape = seen.local_shape if program.has_blocks and (order or not program.flat) else None
-            layout = Layout(order, options.workers, streams, consecutive, shape)
+            layout = Layout(order, streams, consecutive, shape)
             key = (program, layout, (seen.device, seen.sharding, seen.dense))
             members.setdefault(key, []).append((index, seen))
 
-    worker = 0 if options.process_group is None else dist.get_rank(options.process_group)
     arguments: dict[torch.device, Arguments] = {}
     buckets = []
     for (program, layout, _), items in members.items():
         indices, own = map(list, zip(*items, strict=True))
         shared = arguments.setdefault(own[0].device, Arguments(own[0].device))
-        buckets.append(Bucket(indices, own, program, layout, mode, shared, worker))
+        buckets.append(Bucket(indices, own, program, layout, mode, shared))
     return buckets
 
 
@@ -113,7 +100,7 @@ def _sums_among(nodes: Sequence[Node], names: Mapping[str, str]) -> list[str]:
 
 
 def order_reads(
-    buckets: Sequence[Operands], mode: Mode, options: Options
+    buckets: Sequence[Operands], mode: Mode
 ) -> tuple[list[RunStage | Exchange], dict[str, GlobalSum]]:
     """The stages that read, in rounds with an exchange after each; and the global sums."""
     totals = {name: GlobalSum() for operands in buckets for name in operands.parts.values()}
@@ -125,7 +112,7 @@ def order_reads(
     waiting = {b: 0 for b in buckets if len(b.bucket.tables) > 1}
     open_ = dict(totals)
     while waiting:
-        exchange, before = Exchange(mode, options.process_group), len(entries)
+        exchange, before = Exchange(mode, buckets[0].bucket.program.target.group), len(entries)
         for operands, at in list(waiting.items()):
             bucket, stage = operands.bucket, operands.bucket.program.stages[at]
             if not open_.keys().isdisjoint(_sums_among(stage.inputs, operands.sums)):
@@ -137,7 +124,7 @@ def order_reads(
                     parts.setdefault((output.groups, bucket.leaf.device), []).append(output)
                 elif output.node.target is marks.shard_sum:
                     exchange.shard_sums.append(output)
-                elif output.node.target is marks.worker_mean and exchange.workers is not None:
+                elif output.node.target in marks.MEANS and exchange.group is not None:
                     exchange.means.append(output)
             waiting[operands] += 1
             if at + 2 == len(bucket.tables):

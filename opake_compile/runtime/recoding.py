@@ -1,13 +1,12 @@
 """Bringing a leaf's state from one form to another: floats, or one of the 8-bit codes.
 
-A state `NAME` in 8 bits is the entries `NAME:CODE` and `NAME:scales`. The names say all that it
-takes to read them, so a checkpoint needs no rule to be converted.
+The stored names say all that it takes to read a state, so a checkpoint needs no rule to be
+converted.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -17,27 +16,11 @@ from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import blocks
 from opake_compile.graph.spec import Shape
+from opake_compile.graph.state_names import CODES, SCALES, StateName, has_codes, parse
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import is_dtensor
 from opake_compile.runtime.state import StateColumns
-
-_NAME = re.compile(rf"(.*?)(?::({'|'.join([*blocks.ROOTS, blocks.SCALES])}))?(@\d+)?", re.DOTALL)
-
-
-def _parts(name: str) -> tuple[str, str, str]:
-    """The state's own name, its code if it has one, and its rank's suffix if it has one."""
-    return _NAME.fullmatch(name).groups("")  # type: ignore[union-attr,return-value]
-
-
-def own_name(name: str) -> str:
-    """The rule's name for the state that is stored under this one."""
-    return _parts(name)[0]
-
-
-def has_codes(names: Iterable[Any]) -> bool:
-    """Whether any of these names is that of 8-bit codes or their scales."""
-    return any(type(name) is str and ":" in name and _parts(name)[1] for name in names)
 
 
 def _aliases(held: Mapping[str, Any], plain: Mapping[str, str]) -> list[str]:
@@ -50,7 +33,7 @@ def _whole(value: Any) -> Any:
 
 
 def _fit(codes: Tensor, scales: Tensor) -> bool:
-    """Whether these are the scales of codes of this shape, with or without an axis of workers."""
+    """Whether these are the scales of codes of this shape, with or without a leading axis."""
     return any(
         scales.shape == (*codes.shape[:lead], *blocks.scales_shape(shape, in_rows))
         for lead, shape in ((0, tuple(codes.shape)), (1, tuple(codes.shape[1:])))
@@ -74,13 +57,13 @@ class Forms:
 
     def _names(self, name: str) -> list[str]:
         """The names of all forms of a state: the floats, each code, and last the scales."""
-        own, _, rank = _parts(self._own.get(name, name))
-        codes = (f"{own}:{code}{rank}" for code in (*blocks.ROOTS, blocks.SCALES))
-        return [self._plain.get(own, own) + rank, *codes]
+        own = parse(self._own.get(name, name))
+        floats = StateName(self._plain.get(own.name, own.name), rank=own.rank)
+        return [str(floats), *(str(own._replace(part=part)) for part in (*CODES, SCALES))]
 
     def _phi(self, name: str) -> Any:
-        own, _, rank = _parts(name)
-        found = (self.value(f"{own}_phi{suffix}") for suffix in (rank, ""))
+        own = parse(name).variance
+        found = (self.value(str(each)) for each in (own, own._replace(rank=None)))
         return next((phi for phi in found if phi is not None), 0.0)
 
     def _refuse(self, name: str, fault: str) -> ConfigurationError:
@@ -108,7 +91,7 @@ class Forms:
             return _whole(self._held.get(floats))
         if scales not in self._held or not _fit(self._held[found], self._held[scales]):
             raise self._refuse(found, "lacks scales that fit it")
-        code, pair = _parts(found)[1], (_whole(self._held[n]).float() for n in (found, scales))
+        code, pair = parse(found).part, (_whole(self._held[n]).float() for n in (found, scales))
         value = blocks.decode(next(pair), next(pair), blocks.ROOTS[code])
         return blocks.moment_from(value, self._phi(found)) if code == "excess" else value
 
@@ -120,7 +103,7 @@ class Forms:
             alias = self._aliases.get(forms[0])
             if name == scales or not (alias or any(f in self._held for f in forms if f != name)):
                 continue
-            value, code = self.value(name), _parts(name)[1]
+            value, code = self.value(name), parse(name).part
             if not (torch.is_tensor(value) and value.is_floating_point() and value.shape == shape):
                 fault = f"must be a tensor of floats, of shape {tuple(shape)}"
                 raise self._refuse(alias or forms[0], fault)
@@ -138,11 +121,8 @@ def recode(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None
     plain = program.recipe.state_names
     if not (program.has_blocks or has_codes(held) or _aliases(held, plain)):
         return
-    workers = program.recipe.options.workers
     wanted = {
-        name: (*[workers] * slot.spec.per_worker, *slot.spec.shape_for(leaf.shape))
-        if workers
-        else slot.spec.shape_for(leaf.shape)
+        name: (*slot.spec.lead(program.target.vmap_shape), *slot.spec.shape_for(leaf.shape))
         for name, slot in program.slots.items()
         if not slot.spec.host
     }

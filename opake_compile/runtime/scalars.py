@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,17 @@ from torch import Tensor
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.rounding import rounding_seed
 from opake_compile.graph.host import Number, Numbers, as_tensor
-from opake_compile.graph.sources import INTEGERS, SCALARS, SIGMA, STEP, Hyper, IsNew, Size, Source
+from opake_compile.graph.sources import (
+    INTEGERS,
+    SCALARS,
+    SIGMA,
+    STEP,
+    Hyper,
+    IsNew,
+    Scalar,
+    Size,
+    Source,
+)
 from opake_compile.runtime.bucket import Bucket, Pick
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
@@ -54,11 +64,14 @@ def spread(value: Numbers, count: int, kind: type = float) -> list[Any]:
 def settings(
     bucket: Bucket, sources: Iterable[Source], by_group: Mapping[Source, list[Number]], pick: Pick
 ) -> dict[Source, Numbers]:
-    """Those of some inputs that are hyper-parameters or sizes, for the leaves that are picked."""
+    """Those of some inputs that are hyper-parameters, options or sizes, for the leaves that are picked."""
     result: dict[Source, Numbers] = {}
+    options = bucket.program.target.options
     for source in sources:
         if isinstance(source, Size):
             result[source] = gather([leaf.shape[source.axis] for leaf in pick(bucket.leaves)])
+        elif isinstance(source, Scalar) and source.name in options:
+            result[source] = float(cast(float, options[source.name]))
         elif isinstance(source, Hyper):
             values = by_group[source]
             is_shared = len(values) == 1 or bucket.leaves[0].group == bucket.leaves[-1].group
@@ -123,13 +136,13 @@ class Scalars:
         if self._uses_sigma:
             sigma = inputs.sigma
             given[SIGMA] = gather(pick(sigma)) if isinstance(sigma, list) else sigma
-        for source, name in self._asked:
+        for is_new, name in self._asked:
             started = inputs.state.started.get(name)
             indices = own(self._bucket.indices) if started else ()
-            given[source] = gather([int(at in started) for at in indices]) if started else 0
-        for name, source in program.host_sources:
+            given[is_new] = gather([int(at in started) for at in indices]) if started else 0
+        for name, old in program.host_sources:
             is_shared = program.slots[name].shared
-            given[source] = gather(
+            given[old] = gather(
                 [model[name].read(inputs.state)] if is_shared else pick(columns[name])
             )
         self._numbers = numbers = program.numbers(given)

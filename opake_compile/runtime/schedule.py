@@ -13,7 +13,9 @@ from opake_compile.backends.chain import Chain
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
-from opake_compile.graph.sources import GRAD, PARAM, Elements
+from opake_compile.graph.host import Number
+from opake_compile.graph.sources import GRAD, PARAM, Elements, Source, Stream
+from opake_compile.graph.spec import Shape
 from opake_compile.runtime import overlap
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
@@ -23,7 +25,7 @@ from opake_compile.runtime.operands import Operands
 from opake_compile.runtime.planning import RunStage, StreamDtypes, make_buckets, order_reads
 from opake_compile.runtime.scalars import settings
 from opake_compile.runtime.state import ModelNumber
-from opake_compile.tracing.recipe import Options
+from opake_compile.tracing.options import NOISE_UNDER_VMAP
 
 
 class Schedule:
@@ -45,10 +47,10 @@ class Schedule:
         programs_for: Callable[[Leaf], Sequence[Program]],
         dtypes: StreamDtypes,
         mode: Mode,
-        options: Options,
+        vmap_shape: Shape,
     ) -> None:
-        self.leaves, self.mode, self._workers = leaves, mode, options.workers
-        self.buckets = make_buckets(leaves, programs_for, dtypes, mode, options)
+        self.leaves, self.mode, self._vmap_shape = leaves, mode, vmap_shape
+        self.buckets = make_buckets(leaves, programs_for, dtypes, mode)
         self.programs = list(dict.fromkeys(bucket.program for bucket in self.buckets))
         self.slots = list(dict.fromkeys(name for p in self.programs for name in p.slots))
         self.draws = list(dict.fromkeys(stream for p in self.programs for stream in p.draws))
@@ -63,7 +65,7 @@ class Schedule:
         self._operands = [Operands(bucket, self.sums[bucket.program]) for bucket in self.buckets]
         self._share_model_state()
         self._has_branches = any(program.answers for program in self.programs)
-        self.reads, self.totals = order_reads(self._operands, mode, options)
+        self.reads, self.totals = order_reads(self._operands, mode)
         self.writes = [RunStage(b, len(b.bucket.tables) - 1) for b in self._operands]
         self.stages = [entry for entry in (*self.reads, *self.writes) if type(entry) is RunStage]
         self.counts: dict[str, int] = {}
@@ -100,6 +102,13 @@ class Schedule:
                     f"{self.leaves.names[index]!r}, the rule's tests of the step lead to code that "
                     "raises an error. To see it, make those tests come out so at the first step."
                 )
+
+    def unused(self) -> dict[str | Stream, str]:
+        """What no program has a use for, with what to say of it."""
+        each = [program.graph.unused for program in self.programs]
+        return {
+            k: v for own in each[:1] for k, v in own.items() if all(k in other for other in each)
+        }
 
     def holds(self, hypers: Hyperparameters) -> bool:
         """Whether every leaf's rule would take the same branches with these numbers."""
@@ -147,9 +156,7 @@ class Schedule:
                 "from the host, and a replay would use this step's for ever. Step outside it."
             )
         if self.draws and _torch.in_vmap():
-            raise ConfigurationError(
-                "Noise under vmap would be the same for every batch entry. Use workers=."
-            )
+            raise ConfigurationError(NOISE_UNDER_VMAP)
         if self._unbuilt is None:
             self._open(inputs)
         for name in self.slots:
@@ -175,8 +182,10 @@ class Schedule:
             for name in operands.parts.values():
                 counts[name] = counts.get(name, 0) + operands.elements
         for operands in active:
-            own = {Elements(k): counts[name] for k, name in operands.sums.items()}
-            operands.prepare(inputs, {**inputs.numbers, **own})
+            own: dict[Source, Number] = {
+                Elements(k): counts[name] for k, name in operands.sums.items()
+            }
+            operands.prepare(inputs, inputs.numbers | own)
         for arguments in self.arguments:
             arguments.upload()
         for operands in active:
@@ -204,7 +213,7 @@ class Schedule:
             if (grad := grads[index]) is not None and (leaf := self.leaves.items[index]):
                 inputs.state.put("step", [index], [inputs.state.columns["step"][index] + 1])
                 updates[index] = torch.zeros_like(
-                    grad[0] if self._workers else grad, dtype=leaf.dtype
+                    grad[0] if self._vmap_shape else grad, dtype=leaf.dtype
                 )
         return updates
 

@@ -11,8 +11,6 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph import blocks
-from opake_compile.graph.graph import Slot
 from opake_compile.graph.spec import Shape, Spec
 from opake_compile.runtime.allocation import allocate, strides_for
 from opake_compile.runtime.leaves import Leaf
@@ -75,9 +73,9 @@ class ModelNumber:
             state.put(name, indices, [value] * len(indices))
 
 
-def shaped(leaf: Leaf, spec: Spec, workers: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def shaped(leaf: Leaf, spec: Spec, vmap_shape: Shape) -> tuple[Shape, Shape]:
     """The shape and strides of this process's part of a value. A full one lies as its leaf does."""
-    lead = (workers,) if spec.per_worker and workers is not None else ()
+    lead = spec.lead(vmap_shape)
     own = leaf.local_shape
     if spec.blocks_of:  # of the axes that are split, scales follow only the first
         own = (own[0], *leaf.shape[1:]) if spec.axes == (0, None) else leaf.shape
@@ -90,20 +88,7 @@ def as_held(leaf: Leaf, spec: Spec, part: Tensor) -> Tensor:
     return leaf.sharding.of(spec).wrap(part, spec.shape_for(leaf.shape)) if leaf.sharding else part
 
 
-def _encoded(slot: Slot, value: Any, leaf: Shape, in_rows: bool) -> Any:
-    """The codes or the scales of a start value. Those of a number are a number."""
-    if not isinstance(value, Tensor):
-        parts = blocks.pack(torch.tensor([float(value)], device="cpu"), (1,), slot.root)
-        return parts[bool(slot.spec.blocks_of)].item()
-    spec = slot.spec.blocks_of or slot.spec
-    shape = spec.shape_for(leaf)
-    scales = blocks.scales_shape(shape, in_rows and spec.full)
-    return blocks.pack(value.detach().expand(shape), scales, slot.root)[bool(slot.spec.blocks_of)]
-
-
-def initial_state(
-    program: Program, name: str, leaf: Leaf, param: Any, hypers: Hypers, workers: int | None
-) -> Any:
+def initial_state(program: Program, name: str, leaf: Leaf, param: Any, hypers: Hypers) -> Any:
     """A leaf's state before its first step, in memory of its own."""
     slot = program.slots[name]
     spec = slot.spec
@@ -120,11 +105,9 @@ def initial_state(
     value = program.initial(name, hypers, leaf.shape, parameter)
     if spec.host:
         return value if isinstance(value, Tensor) else float(value)
-    dtype, (shape, strides) = slot.dtype, shaped(leaf, spec, workers)
-    if slot.encodes:
-        value = _encoded(
-            slot, value, leaf.shape if whole else leaf.local_shape, program.target.in_rows
-        )
+    dtype, (shape, strides) = slot.dtype, shaped(leaf, spec, program.target.vmap_shape)
+    if slot.pack is not None:
+        value = slot.pack(value, leaf.shape if whole else leaf.local_shape)
     if whole and sharding and isinstance(value, Tensor):
         value = sharding.part(value.expand(spec.shape_for(leaf.shape)))
     if isinstance(value, Tensor) and (value.requires_grad or _torch.in_function_transform()):

@@ -33,7 +33,7 @@ def gather(schedule: Schedule, inputs: Inputs) -> list[Any]:
         for name in program.slots:
             if state.column(name)[index] is None:
                 param, hypers = params[index] if params else None, inputs.hypers[leaf.group]
-                state.put(name, [index], [initial_state(program, name, leaf, param, hypers, None)])
+                state.put(name, [index], [initial_state(program, name, leaf, param, hypers)])
         for column in (*inputs.tensors.values(), *(state.columns[name] for name in program.slots)):
             if sharding := sharding_of(tensor := column[index]):
                 column[index] = whole = local(tensor).new_zeros(tensor.shape)

@@ -8,17 +8,18 @@ import json
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from opake_compile.errors import ConfigurationError
+from opake_compile.graph.declarations import name_of
 from opake_compile.graph.host import Number
 from opake_compile.graph.sources import Hyper, Source
-from opake_compile.privacy.plans import KEYED, Plan
+from opake_compile.graph.spec import Target
+from opake_compile.tracing.options import Options, is_integer
 
 MARK_OPTIONS: dict[str, Any] = {
     "noise_bias_correction": False,
@@ -31,74 +32,7 @@ MARK_OPTIONS: dict[str, Any] = {
 WITH = " with "
 """In a functional state's `rule`, what parts the name from `settings_of`."""
 
-# Not float16, in which the square of a DP gradient is 0.
-_STATE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.int8)
-_BACKENDS = ("inductor", "torch.compile", "eager")
 _PLAIN = (float, int, bool)
-
-
-def is_integer(value: Any) -> bool:
-    """Whether a value is an integer, which a bool is not."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options that hold for a whole optimizer."""
-
-    state_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None
-    stochastic_rounding: bool = True
-    backend: str = "inductor"
-    workers: int | None = None
-    process_group: Any = None
-    key: int | None = None
-    passes: tuple[Callable[..., None], ...] = ()
-    privacy: Plan | None = None
-    grad_norm_clip: float | None = None
-    skip_nonfinite: bool = False
-
-    def __post_init__(self) -> None:
-        group, workers, clip = self.process_group, self.workers, self.grad_norm_clip
-        is_real = isinstance(clip, numbers.Real) and not isinstance(clip, bool)
-        dtypes = {} if self.state_dtype is None else {"": self.state_dtype}
-        if isinstance(self.state_dtype, Mapping):
-            object.__setattr__(self, "state_dtype", dtypes := dict(self.state_dtype))
-        for name, valid, wanted in (
-            (
-                "state_dtype",
-                all(type(key) is str and own in _STATE_DTYPES for key, own in dtypes.items()),
-                "torch's float64, float32, bfloat16 or int8, or a dict of those by state name",
-            ),
-            ("stochastic_rounding", isinstance(self.stochastic_rounding, bool), "True or False"),
-            ("backend", self.backend in _BACKENDS, "'inductor', 'torch.compile' or 'eager'"),
-            ("workers", workers is None or (is_integer(workers) and workers > 0), "at least 1"),
-            ("workers", workers is None or group is None, "left out if process_group is given"),
-            ("process_group", group is None or isinstance(group, dist.ProcessGroup), "a group"),
-            ("key", self.key is None or is_integer(self.key), "an integer or None"),
-            (
-                "passes",
-                isinstance(self.passes, (list, tuple)) and all(map(callable, self.passes)),
-                "a list of functions",
-            ),
-            ("grad_norm_clip", clip is None or (is_real and clip > 0), "a number above 0, or None"),
-            ("skip_nonfinite", isinstance(self.skip_nonfinite, bool), "True or False"),
-            ("privacy", isinstance(self.privacy, Plan | None), "what oc.privacy.plan gives"),
-            ("workers", not self.privacy or workers is None, "left out with privacy="),
-            ("process_group", not self.privacy or group is None, "left out with privacy="),
-        ):
-            if not valid:
-                raise ConfigurationError(f"{name} must be {wanted}; got {getattr(self, name)!r}.")
-        if self.privacy and self.key is not None:
-            object.__setattr__(self, "privacy", replace(self.privacy, _flaw=KEYED))
-
-    @property
-    def worker_count(self) -> int | None:
-        """The number of workers, in this process or across processes."""
-        group = self.process_group
-        return self.workers if group is None else dist.get_world_size(group)
-
-
-OPTION_DEFAULTS: dict[str, Any] = {option.name: option.default for option in fields(Options)}
 
 
 class Hypers(NamedTuple):
@@ -147,10 +81,8 @@ def settings_of(options: Options, groups: Iterable[tuple[Recipe, Mapping[str, An
 
     That is options, schedules, and what the groups hold in the place of their rules' arguments.
     """
-    names = ("grad_norm_clip", "skip_nonfinite", "stochastic_rounding")
-    found = {k: {str(v)} for k in names if (v := vars(options)[k]) != OPTION_DEFAULTS[k]}
-    for own in options.passes:
-        found.setdefault("passes", set()).add(getattr(own, "__name__", type(own).__name__))
+    found = {name: {str(value)} for name, value in options.saved.items()}
+    found |= {"passes": set(map(name_of, options.passes))} if options.passes else {}
     for recipe, group in groups:
         for key, address in recipe.addresses.items():
             value, usual = group[key], MARK_OPTIONS.get(address[-1], recipe.defaults[key])
@@ -217,14 +149,27 @@ class Recipe:
 
     def beside(self, main: Recipe) -> Recipe:
         """This rule as that of one group, under the options of the optimizer's own rule."""
-        for name, value in vars(self.options).items():
-            if name != "passes" and value not in (OPTION_DEFAULTS[name], vars(main.options)[name]):
+        for name, value in self.options.given.items():
+            if name != "passes" and value != main.options.get(name, value):
                 raise ConfigurationError(
                     f"{name} holds for a whole optimizer, not for a group. Give it to {main.name}, "
                     f"and not to the group's {self.name}."
                 )
         passes = tuple(dict.fromkeys((*self.options.passes, *main.options.passes)))
-        return replace(self, options=replace(main.options, passes=passes))
+        return replace(self, options=Options({**self.options, **main.options, "passes": passes}))
+
+    def target(self, dtype: torch.dtype = torch.float32) -> Target:
+        """What its options ask the compiler for, for parameters of a dtype."""
+        options, asked = self.options, self.options["state_dtype"]
+        own = {stored: name for name, stored in self.state_names.items()}
+        named = asked if isinstance(asked, Mapping) else {}
+        return Target(
+            dtype,
+            asked if isinstance(asked, torch.dtype) else torch.promote_types(dtype, torch.float32),
+            tuple((own.get(name, str(name)), named[name]) for name in named),
+            workers=options.workers,
+            options=options,
+        )
 
     def _owner(self, address: tuple[str, ...]) -> Recipe:
         return functools.reduce(lambda recipe, name: recipe.bases[name], address[:-1], self)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph import marks
+from opake_compile.graph import marks, state_names
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.sources import BaseUpdate, IsNew
@@ -61,7 +61,7 @@ class RuleState:
         """
         graph = self._graph
         is_made = graph.input(IsNew(self._prefix + name), NUMBER, f"{name}_is_new") > 0
-        if graph.target.in_place and not graph.target.skip_nonfinite:
+        if graph.target.in_place and not graph.option("skip_nonfinite"):
             return as_tensor(is_made)
         return as_tensor(is_made | (graph.step == 1))  # `init`, or a skipped step, has made it
 
@@ -146,7 +146,7 @@ class RuleState:
         if recipe is not None:
             if p is not graph.param:
                 p = graph.mark(marks.noise_free, p)
-            prefix = f"{self._prefix}{name}."
+            prefix = state_names.in_base(self._prefix + name)
             return as_tensor(run_rule(self._tracer, recipe, g, p, prefix, self._options))
         if getattr(base, "labelling", None) is not None:
             outer = self._tracer.scopes[-1].use.function.__name__
@@ -187,7 +187,7 @@ class RuleState:
                 f"init={init!r}."
             )
         if isinstance(init, Value) and not init.spec.host and (guess.host or init.spec.shape):
-            guess = replace(init.spec, per_worker=False)
+            guess = replace(init.spec, varying=False)
         elif guess.host and isinstance(init, int) and name not in self._tracer.specs:
             # As in torch, it takes the dtype of what it meets.
             kind = Spec(dtype=torch.bool, host=True) if isinstance(init, bool) else INTEGER
@@ -211,7 +211,7 @@ def run_rule(
     given = recipe.arguments
     options = {k: outer[k] if given[k] is off else given[k] for k, off in MARK_OPTIONS.items()}
     _check_mark_options(options)
-    everything = {**vars(recipe.options), **given, **options}
+    everything = {**recipe.options, **given, **options}
     use = Use(recipe.function, tracer.number(recipe.function))
     tracer.scopes.append(Scope(prefix, options, use))
     try:

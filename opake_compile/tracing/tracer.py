@@ -16,7 +16,7 @@ import torch
 from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks, ops
-from opake_compile.graph.graph import RuleGraph
+from opake_compile.graph.graph import Limit, RuleGraph
 from opake_compile.graph.host import HostFunction
 from opake_compile.graph.kinds import classify
 from opake_compile.graph.record import as_operand
@@ -36,9 +36,10 @@ from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Tar
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
 from opake_compile.tracing.context import ACTIVE, Tracer
+from opake_compile.tracing.options import is_integer
 from opake_compile.tracing.outside import OUTSIDE, outside_of
 from opake_compile.tracing.python import traceable_python
-from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers, Recipe, is_integer
+from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers, Recipe
 from opake_compile.tracing.state import run_rule, stored_spec
 
 _MOST_ROUNDS = 8
@@ -180,8 +181,8 @@ def _trace_until_stable(job: _Job, full: bool) -> list[RuleGraph]:
             for name, node in graph.writes.items():
                 slot, found = graph.slots[name], stored_spec(spec_of(node), job.target)
                 if not slot.shared and len(found.shape) - found.host >= _rank(specs.get(name)):
-                    # Once per worker, always per worker.
-                    specs[name] = replace(found, per_worker=found.per_worker | slot.spec.per_worker)
+                    # Once it varies, it always does.
+                    specs[name] = replace(found, varying=found.varying | slot.spec.varying)
         unsettled = [
             (name, slot) for name, slot in slots if specs.get(name, slot.spec) != slot.spec
         ]
@@ -266,6 +267,17 @@ def _check_names(graphs: list[RuleGraph]) -> None:
                 )
 
 
+def _check_workers(recipe: Recipe, graph: RuleGraph) -> None:
+    if spec_of(graph.update).varying:
+        raise ConfigurationError(
+            f"{recipe.name} cannot take workers or process_group: its update differs between "
+            "workers. A rule for several workers passes what they send through oc.worker_mean."
+        )
+    graph.limits[Limit.DTENSOR] = (
+        "workers and process_group need each worker to hold whole parameters, not DTensors."
+    )
+
+
 def _results(graph: RuleGraph) -> list[torch.fx.Node]:
     return [graph.update, *graph.writes.values(), *(v.node for v in graph.find(marks.global_sum))]
 
@@ -300,10 +312,7 @@ def trace(
         if not spec_of(graph.update).full:  # the shapes agree by chance, as for a transposed square
             graph.use_shape(ShapeUse.SHAPE)
             graph.update.meta["opaque"] = True
-        if spec_of(graph.update).per_worker:
-            raise ConfigurationError(
-                f"{recipe.name} cannot take workers or process_group: its update differs between "
-                "workers. A rule for several workers passes what they send through oc.worker_mean."
-            )
+        if target.workers is not None:
+            _check_workers(recipe, graph)
     classify(graphs)
     return graphs

@@ -71,8 +71,8 @@ def gaussian(like: Tensor, stddev: float | Tensor) -> Tensor:
         require(scale >= 0, f"The stddev of oc.gaussian must be at least 0; got {scale}.")
         if scale == 0:
             return as_tensor(value.zeros_like())
-    per_worker = graph.grad_spec.per_worker
-    kind = replace(value.spec, dtype=graph.target.dtype, host=False, per_worker=per_worker)
+    varying = graph.grad_spec.varying
+    kind = replace(value.spec, dtype=graph.target.dtype, host=False, varying=varying)
     return as_tensor(scale * graph.input(Normal(draw), kind, "ω"))
 
 
@@ -80,9 +80,9 @@ def worker_mean(x: Tensor) -> Tensor:
     """The mean of `x` over the workers. Nothing else ever leaves a worker."""
     tracer = _tracer("worker_mean")
     value: Value = tracer.as_value(x)
-    if not value.spec.per_worker:
+    if not value.spec.varying:
         return as_tensor(value)
     value = value.to(tracer.graph.target.dtype)
     return as_tensor(
-        tracer.graph.mark(marks.worker_mean, value, replace(value.spec, per_worker=False))
+        tracer.graph.mark(marks.worker_mean, value, replace(value.spec, varying=False))
     )
