@@ -64,7 +64,7 @@ def spread(value: Numbers, count: int, kind: type = float) -> list[Any]:
 def settings(
     bucket: Bucket, sources: Iterable[Source], by_group: Mapping[Source, list[Number]], pick: Pick
 ) -> dict[Source, Numbers]:
-    """Those of some inputs that are hyper-parameters, options or sizes, for the leaves that are picked."""
+    """The hyper-parameters, options and sizes among some inputs, for the picked leaves."""
     result: dict[Source, Numbers] = {}
     options = bucket.program.target.options
     for source in sources:
