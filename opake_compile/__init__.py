@@ -4,16 +4,16 @@ from opake_compile import privacy
 from opake_compile.clipping.clipped_grad import clipped_grad
 from opake_compile.clipping.make_private import make_private
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError, RuleError
-from opake_compile.fronts.classes import optimizer_class
-from opake_compile.fronts.functional import Transformation
-from opake_compile.fronts.gradients import NoisedPytree, SecondMomentNoiseOutput
-from opake_compile.fronts.in_place import CompiledOptimizer, compile
-from opake_compile.fronts.labels import by_label
-from opake_compile.fronts.opacus import attach_opacus
-from opake_compile.fronts.private import ClippedPytree
-from opake_compile.fronts.rule import rule
-from opake_compile.fronts.trainer import trainer_callback
+from opake_compile.frontend.functional import Transformation
+from opake_compile.frontend.gradients import NoisedPytree, SecondMomentNoiseOutput
+from opake_compile.frontend.labels import by_label
+from opake_compile.frontend.private import ClippedPytree
+from opake_compile.frontend.rule import rule
 from opake_compile.graph.declarations import Option, graph_pass
+from opake_compile.inplace.classes import optimizer_class
+from opake_compile.inplace.optimizer import CompiledOptimizer, compile
+from opake_compile.integrations.opacus import attach_opacus
+from opake_compile.integrations.trainer_callback import trainer_callback
 from opake_compile.report.explain import explain
 from opake_compile.report.report import Report
 from opake_compile.tracing.context import require

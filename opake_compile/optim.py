@@ -6,34 +6,34 @@ Each also takes, by keyword, the further arguments of its rule and the compiler'
 import torch
 
 from opake_compile import optimizers
-from opake_compile.fronts.classes import RuleOptimizer
+from opake_compile.inplace.classes import RuleOptimizer
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "RAdam", "RMSprop"]
 
 
-class SGD(RuleOptimizer, rule=optimizers.sgd, twin=torch.optim.SGD):
+class SGD(RuleOptimizer, rule=optimizers.sgd, torch_class=torch.optim.SGD):
     """`torch.optim.SGD`, compiled. It keeps `momentum_buffer`."""
 
 
-class Adam(RuleOptimizer, rule=optimizers.adam, twin=torch.optim.Adam):
+class Adam(RuleOptimizer, rule=optimizers.adam, torch_class=torch.optim.Adam):
     """`torch.optim.Adam`, compiled. It keeps `exp_avg`, `exp_avg_sq` and `max_exp_avg_sq`."""
 
 
-class AdamW(RuleOptimizer, rule=optimizers.adamw, twin=torch.optim.AdamW):
+class AdamW(RuleOptimizer, rule=optimizers.adamw, torch_class=torch.optim.AdamW):
     """`torch.optim.AdamW`, compiled. It keeps `exp_avg`, `exp_avg_sq` and `max_exp_avg_sq`."""
 
 
-class RAdam(RuleOptimizer, rule=optimizers.radam, twin=torch.optim.RAdam):
+class RAdam(RuleOptimizer, rule=optimizers.radam, torch_class=torch.optim.RAdam):
     """`torch.optim.RAdam`, compiled. It keeps `exp_avg` and `exp_avg_sq`."""
 
 
-class Adadelta(RuleOptimizer, rule=optimizers.adadelta, twin=torch.optim.Adadelta):
+class Adadelta(RuleOptimizer, rule=optimizers.adadelta, torch_class=torch.optim.Adadelta):
     """`torch.optim.Adadelta`, compiled. It keeps `square_avg` and `acc_delta`."""
 
 
-class Adagrad(RuleOptimizer, rule=optimizers.adagrad, twin=torch.optim.Adagrad):
+class Adagrad(RuleOptimizer, rule=optimizers.adagrad, torch_class=torch.optim.Adagrad):
     """`torch.optim.Adagrad`, compiled. It keeps `sum`."""
 
 
-class RMSprop(RuleOptimizer, rule=optimizers.rmsprop, twin=torch.optim.RMSprop):
+class RMSprop(RuleOptimizer, rule=optimizers.rmsprop, torch_class=torch.optim.RMSprop):
     """`torch.optim.RMSprop`, compiled. It keeps `square_avg`, `grad_avg` and `momentum_buffer`."""

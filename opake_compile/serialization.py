@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from opake_compile.checkpoints import flat, optimizer
+from opake_compile.checkpoints import flat
 from opake_compile.errors import InputTypeError
-from opake_compile.fronts.in_place import CompiledOptimizer
+from opake_compile.inplace.optimizer import CompiledOptimizer
+from opake_compile.inplace.state_dict import as_state
 
 __all__ = ["from_state_dict", "state_dict"]
 
@@ -17,7 +18,7 @@ def state_dict(state: Any) -> dict[str, Any]:
     if isinstance(state, CompiledOptimizer):
         state._follow_new_weights()
         settings = state._settings()
-        return flat.save(optimizer.as_state(state)) | ({"settings": settings} if settings else {})
+        return flat.save(as_state(state)) | ({"settings": settings} if settings else {})
     return flat.save(state)
 
 

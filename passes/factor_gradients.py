@@ -33,7 +33,7 @@ _SWAPS = {aten.t.default, aten.transpose.int, aten.permute.default}
 _ZEROS = {aten.zeros.default, aten.new_zeros.default, aten.zeros_like.default}
 
 
-class Kind(enum.StrEnum):
+class TermKind(enum.StrEnum):
     """What a term's operands are."""
 
     PRODUCT = "product"  # the two matrices of a matmul
@@ -50,7 +50,7 @@ class Term(NamedTuple):
         options: A convolution's window, stride, padding and dilation, or a lookup's padding index.
     """
 
-    kind: Kind
+    kind: TermKind
     operands: tuple[Any, ...]
     matrix: tuple[int, ...] = ()
     transposed: bool = False
@@ -66,7 +66,7 @@ def factor_gradient(gradient: Node) -> list[Term]:
     terms = _terms(gradient)
     if terms and len({term.matrix for term in terms}) == 1:
         return terms
-    return [Term(Kind.DENSE, (gradient,))]
+    return [Term(TermKind.DENSE, (gradient,))]
 
 
 def _shape(node: Any) -> tuple[Any, ...]:
@@ -116,7 +116,7 @@ def _swapped(node: Node, terms: list[Term]) -> list[Term]:
     if order == sorted(order):
         return terms
     matrix = tuple(size for size in shape if size != 1)
-    if any(term.kind != Kind.PRODUCT or term.matrix != matrix for term in terms):
+    if any(term.kind != TermKind.PRODUCT or term.matrix != matrix for term in terms):
         return []
     return [t._replace(matrix=matrix[::-1], transposed=not t.transposed) for t in terms]
 
@@ -126,22 +126,24 @@ def _ending_in(node: Node) -> list[Term]:
     op, args, shape = node.target, list[Any](node.args), _shape(node)
     by_rows = (*shape[:1], math.prod(shape[1:]))
     if op is aten.mm.default or (op is aten.bmm.default and shape[0] == 1):
-        return [Term(Kind.PRODUCT, tuple(args), shape[-2:])]
+        return [Term(TermKind.PRODUCT, tuple(args), shape[-2:])]
     if op is aten.embedding_dense_backward.default:
         rows, indices, _, padding, by_frequency = args
         return (
-            [] if by_frequency else [Term(Kind.LOOKUP, (indices, rows), by_rows, False, (padding,))]
+            []
+            if by_frequency
+            else [Term(TermKind.LOOKUP, (indices, rows), by_rows, False, (padding,))]
         )
     if op is operator.getitem and args[0].target is aten.convolution_backward.default:
         grad, image, _, _, stride, padding, dilation, transposed, _, groups, _ = args[0].args
         window = shape[2:], stride, padding, dilation
         if args[1] == 1 and groups == 1 and not transposed and _is_constant(window):
-            return [Term(Kind.CONVOLUTION, (grad, image), by_rows, False, window)]
+            return [Term(TermKind.CONVOLUTION, (grad, image), by_rows, False, window)]
     if op is aten.index_put.default and args[0].target in _ZEROS and args[3:] == [True]:
         indices, rows = args[1][0], args[2]
         if len(args[1]) == 1 and indices.meta["val"].dtype in (torch.int32, torch.int64):
             if statically_known_true(_count(rows) == _count(indices) * by_rows[1]):
-                return [Term(Kind.LOOKUP, (indices, rows), by_rows, False, (-1,))]
+                return [Term(TermKind.LOOKUP, (indices, rows), by_rows, False, (-1,))]
     return []
 
 

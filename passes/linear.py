@@ -24,7 +24,7 @@ class NotLinear(Exception):
         self.node = node
 
 
-class _Term(NamedTuple):
+class _Summand(NamedTuple):
     """`a·x`, with the elements of `x` moved about by the nodes in `moves`."""
 
     a: Any
@@ -44,10 +44,10 @@ def is_gradient(node: Node) -> bool:
 
 def coefficients(x: Value) -> dict[Node, Any]:
     """The `a` of each source in a value: a Python number or a graph value. Raises `NotLinear`."""
-    terms: dict[Node, dict[Node, _Term]] = {}
+    terms: dict[Node, dict[Node, _Summand]] = {}
     for node in ancestors([x.node], stop=lambda node: is_noise_free(node) or is_gradient(node)):
         if is_gradient(node) or isinstance(source_of(node), Normal):
-            terms[node] = {node: _Term(1)}
+            terms[node] = {node: _Summand(1)}
         elif isinstance(source_of(node), BaseUpdate):
             raise NotLinear(node)
         elif not is_noise_free(node) and any(arg in terms for arg in node.all_input_nodes):
@@ -66,7 +66,9 @@ def _times(a: Any, factor: Any) -> Any:
     return factor if type(a) is int and a == 1 else a * factor
 
 
-def _combine(node: Node, args: list[Any], terms: list[_Term | None], noised: list[bool]) -> _Term:
+def _combine(
+    node: Node, args: list[Any], terms: list[_Summand | None], noised: list[bool]
+) -> _Summand:
     """One source's term in a node. `noised` says which operands hold any source at all."""
     name = ops.op_name(node)
     noisy = [term for term in terms if term is not None]
@@ -74,21 +76,21 @@ def _combine(node: Node, args: list[Any], terms: list[_Term | None], noised: lis
         raise NotLinear(node)
     a, moves = [0 if term is None else term.a for term in terms], noisy[0].moves
     if name == "add":
-        return _Term(a[0] + a[1] if len(noisy) == 2 else noisy[0].a, moves)
+        return _Summand(a[0] + a[1] if len(noisy) == 2 else noisy[0].a, moves)
     if name == "sub":
-        return _Term(a[0] if terms[1] is None else a[0] - a[1], moves)
+        return _Summand(a[0] if terms[1] is None else a[0] - a[1], moves)
     if name == "neg":
-        return _Term(-a[0], moves)
+        return _Summand(-a[0], moves)
     if name == "mul" and sum(noised) == 1:
-        return _Term(_times(noisy[0].a, args[terms.index(None)]), moves)
+        return _Summand(_times(noisy[0].a, args[terms.index(None)]), moves)
     if name == "truediv" and not noised[1]:
-        return _Term(a[0] / args[1], moves)
+        return _Summand(a[0] / args[1], moves)
     if name == "where" and len(args) == 3 and not noised[0]:
-        return _Term(torch.where(args[0], 1.0 * a[1], 1.0 * a[2]), moves)
+        return _Summand(torch.where(args[0], 1.0 * a[1], 1.0 * a[2]), moves)
     if name == "detach" or (name in ops.CASTS and spec_of(node).dtype.is_floating_point):
         return noisy[0]
     if node.target is marks.direction and node.kwargs["clip"] is None:
         return noisy[0]
     if name in ops.REARRANGEMENTS and (not isinstance(a[0], Value) or a[0].spec.host):
-        return _Term(a[0], (*moves, node))
+        return _Summand(a[0], (*moves, node))
     raise NotLinear(node)

@@ -19,7 +19,7 @@ from opake_compile.passes.linear import NotLinear, coefficients, is_gradient
 
 
 def noise_variance(graph: RuleGraph) -> None:
-    """Give each second moment of `x = a·g + b` a twin `φ` that is fed with `a²σ²`.
+    """Give each second moment of `x = a·g + b` a state `φ` that is fed with `a²σ²`.
 
     Before:  nu′ = β·nu + (1 − β)·x²;  v = nu′
     After:   nu′ = β·nu + (1 − β)·x²;  φ′ = β·φ + (1 − β)·a²σ²
@@ -84,8 +84,8 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
         moment.node.update_kwarg("relative_floor", graph.target.noise.floor)
     floors = [moment.node.kwargs[key] for key in ("variance_floor", "relative_floor", "hat")]
     graph.slots[phi].floors = tuple(
-        None if (at == 0 and not is_one_number) or not _is_a_setting(part) else part
-        for at, part in enumerate(floors)
+        None if (i == 0 and not is_one_number) or not _is_a_setting(part) else part
+        for i, part in enumerate(floors)
     )
     new = old + variance if decay is None else decay * old + (1 - decay) * variance
     new.node.meta["label"] = f"{phi}′"

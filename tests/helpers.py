@@ -15,6 +15,7 @@ import torch
 
 import opake_compile as oc
 from opake_compile.backends import trial
+from opake_compile.graph.sources import Kept
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {
@@ -188,7 +189,7 @@ def scratch_bytes(opt, shapes, target):
         kept = [
             kernel.operands[at]
             for at in kernel.destinations
-            if kernel.bindings[at].source[0] == "kept"
+            if isinstance(kernel.bindings[at].source, Kept)
         ]
         size = sum(math.prod(operand.shape(sizes)) * operand.dtype.itemsize for operand in kept)
         used.extend(

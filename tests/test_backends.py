@@ -21,7 +21,7 @@ from helpers import (
     tensors,
     train,
 )
-from opake_compile.backends import cache, chain, cpu, lowering, per_leaf, trial
+from opake_compile.backends import cache, cpu, lowering, per_leaf, selector, trial
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, sgd
 
 
@@ -29,7 +29,7 @@ from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, sgd
 def fresh(monkeypatch):
     """Nothing is known yet of the kernels or the warnings."""
     monkeypatch.setattr(lowering, "_CODE", {})
-    monkeypatch.setattr(chain, "_warned", set())
+    monkeypatch.setattr(selector, "_warned", set())
 
 
 def run(**options):
@@ -107,13 +107,13 @@ def test_without_triton_the_cause_is_named(fresh, monkeypatch):
         "opake_compile.backends.inductor.code_device", lambda _: torch.device("cuda")
     )
     monkeypatch.setattr("opake_compile.backends.gpu.find_spec", lambda _: None)
-    monkeypatch.setattr(chain, "_torch_compile_works", lambda _: False)
+    monkeypatch.setattr(selector, "_torch_compile_works", lambda _: False)
     assert "Triton is not installed" in run()[1][0]
 
 
 def test_on_an_untested_torch_a_wrong_kernel_is_caught_before_it_runs(fresh, monkeypatch):
     monkeypatch.setattr(trial, "TESTED", set())
-    monkeypatch.setattr(chain, "_torch_compile_works", lambda _: False)
+    monkeypatch.setattr(selector, "_torch_compile_works", lambda _: False)
     assert run()[1] == []
     source = cpu.source
     monkeypatch.setattr(lowering, "_CODE", {})
@@ -133,7 +133,7 @@ def test_code_that_calls_a_library_has_a_trial_too(fresh, monkeypatch):
         return lambda args: (call(list(args)), args[-1].neg_())
 
     monkeypatch.setattr(trial, "TESTED", set())
-    monkeypatch.setattr(chain, "_torch_compile_works", lambda _: False)
+    monkeypatch.setattr(selector, "_torch_compile_works", lambda _: False)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "opake_compile")
         step()
@@ -146,7 +146,7 @@ def test_a_passing_failure_of_inductor_is_not_remembered(fresh, monkeypatch, tmp
     from opake_compile._torch import codegen
 
     monkeypatch.setattr(cache, "folder", lambda: tmp_path)
-    monkeypatch.setattr(chain, "_torch_compile_works", lambda _: False)
+    monkeypatch.setattr(selector, "_torch_compile_works", lambda _: False)
     with (
         mock.patch.object(codegen, "write_code", side_effect=RuntimeError("out of memory")),
         pytest.warns(UserWarning, match="out of memory"),

@@ -140,7 +140,7 @@ def test_a_group_for_each_leaf_is_traced_once_and_each_has_its_own_numbers():
 @pytest.mark.parametrize(
     "opt",
     [adamw(update_rms_clip=0.1), adafactor(), lamb(), clip21_sgd2m(0.1, 0.5, 0.5, 1.0, 1.0, key=1)],
-    ids=lambda opt: opt.recipe.name,
+    ids=lambda opt: opt.config.name,
 )
 def test_results_do_not_depend_on_the_threads(opt, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
@@ -180,7 +180,7 @@ def test_bfloat16_gradients_with_float32_state(front):
         adafactor(**CORRECTED),
         schedule_free(adamw(**CORRECTED)),
     ],
-    ids=lambda opt: opt.recipe.name,
+    ids=lambda opt: opt.config.name,
 )
 def test_a_step_in_place_allocates_nothing_the_size_of_a_leaf(opt):
     shapes = {"w": (400, 500)}

@@ -23,7 +23,7 @@ from helpers import (
 )
 from opake_compile import optimizers
 from opake_compile.optimizers import adafactor, adamw, schedule_free, sgd, weight_ema
-from opake_compile.runtime.recoding import Forms
+from opake_compile.runtime.state_conversion import StoredState
 from private_runs import NOISES, clipped, private
 from table import EVERYTHING_ON
 
@@ -59,7 +59,7 @@ def held(driver, leaf="w"):
 
 
 def value(driver, name, leaf="w"):
-    return Forms(leaf, held(driver, leaf), {}).value(name)
+    return StoredState(leaf, held(driver, leaf), {}).value(name)
 
 
 def codes(opt, shape=(64, 512)):
@@ -566,7 +566,7 @@ ORDERS = {"rows": (300, 256), "conv": (16, 32, 3, 3), "turned": (64, 512), "prim
     ],
 )
 def test_kernels_match_eager_in_any_memory_order(opt, front):
-    shapes = ORDERS if opt().recipe.name == "adamw" else {"rows": (300, 256), "vector": (4100,)}
+    shapes = ORDERS if opt().config.name == "adamw" else {"rows": (300, 256), "vector": (4100,)}
     place = in_other_orders if shapes is ORDERS else dict
     ours, eager = (
         train(front(opt(**INT8, **more), place(floats(0, shapes))), 3, lambda s: steady(s, shapes))

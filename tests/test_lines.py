@@ -47,7 +47,7 @@ def test_built_in_rules(name, inplace, monkeypatch):
 def test_a_wrapper_returns_in_its_own_file():
     opt = oc.optimizers.schedule_free(oc.optimizers.adamw(**CORRECTED), **EAGER)
     line = results(opt)["precision"]["p"]
-    assert line.file == inspect.getsourcefile(opt.recipe.function)
+    assert line.file == inspect.getsourcefile(opt.config.function)
 
 
 def test_results_that_are_inputs_or_hints():

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import graphlib
 import importlib.util
 import inspect
 import re
@@ -69,10 +68,6 @@ def test_an_install_compiles_and_steps(kind, tmp_path):
 
 
 PACKAGE = "opake_compile"
-LAYERS = ["errors", "_torch", "graph", "passes", "tracing", "compiler", "backends", "runtime"]
-LAYERS += ["fronts", "clipping", "report", "cli"]
-LEVELS = {name: at for at, name in enumerate(LAYERS)} | {"checkpoints": LAYERS.index("fronts")}
-ON_THE_PUBLIC_NAMES = ("optimizers", "optim")
 PRIVATE_ATTRIBUTES = {"_local_tensor", "_spec", "_version", "_base", "_schema", "_is_view"}
 
 
@@ -100,40 +95,8 @@ def imported(path, tree):
             yield from ((a.asname or a.name, f"{origin}.{a.name}") for a in node.names)
 
 
-def import_graph(trees):
-    """For each module, the modules of the package that it imports."""
-    modules = {path.removesuffix(".__init__"): path for path in trees}
-
-    def module_of(name):
-        return name if name in modules else name.rpartition(".")[0]
-
-    return {
-        module: {module_of(name) for _, name in imported(path, trees[path])} & modules.keys()
-        for module, path in modules.items()
-    }
-
-
 def folder_of(module):
     return [*module.split("."), None][1]
-
-
-def circle(trees):
-    graph = import_graph(trees)
-    graph[PACKAGE] -= {f"{PACKAGE}.{name}" for name in ON_THE_PUBLIC_NAMES}
-    try:
-        graphlib.TopologicalSorter(graph).prepare()
-    except graphlib.CycleError as error:
-        return error.args[1]
-    return []
-
-
-def upward_imports(trees):
-    return [
-        (module, other)
-        for module, others in import_graph(trees).items()
-        for other in others
-        if LEVELS.get(folder_of(other), -1) > LEVELS.get(folder_of(module), len(LAYERS))
-    ]
 
 
 def private_torch(trees):
@@ -155,37 +118,25 @@ def private_torch(trees):
     return found
 
 
-@pytest.mark.parametrize("faults", [circle, upward_imports, private_torch])
-def test_the_package_keeps_its_shape(faults):
-    assert {folder_of(path) for path in sources()} >= LEVELS.keys()
-    assert faults(sources()) == []
+def test_private_parts_of_torch_are_used_in_one_folder():
+    assert private_torch(sources()) == []
 
 
 @pytest.mark.parametrize(
-    ("faults", "module", "code"),
+    "code",
     [
-        (circle, "graph.spec", "from opake_compile.graph.value import Value"),
-        (circle, "graph.spec", "if TYPE_CHECKING:\n from opake_compile.graph import graph"),
-        (circle, "graph.spec", "def late():\n import opake_compile.graph.record"),
-        (circle, "graph.spec", "from . import value"),
-        (circle, "passes.linear", "from opake_compile.passes import PASSES"),
-        (circle, "runtime.keys", "import opake_compile as oc"),
-        (circle, "fronts.rule", "from opake_compile import optimizers"),
-        (upward_imports, "compiler.rounding", "from opake_compile.backends import cache"),
-        (upward_imports, "passes.linear", "def late():\n from ..tracing.recipe import Recipe"),
-        (upward_imports, "runtime.keys", "import opake_compile.checkpoints.values"),
-        (private_torch, "runtime.keys", "from torch.utils import _pytree"),
-        (private_torch, "runtime.keys", "import torch._dynamo"),
-        (private_torch, "passes.linear", "add = [torch._foreach_add_]"),
-        (private_torch, "runtime.keys", "import torch.distributed as dist\ndist._tensor"),
-        (private_torch, "runtime.keys", "getattr(torch.cuda, '_sleep', None)"),
-        (private_torch, "runtime.keys", "shard = param._local_tensor"),
+        "from torch.utils import _pytree",
+        "import torch._dynamo",
+        "add = [torch._foreach_add_]",
+        "import torch.distributed as dist\ndist._tensor",
+        "getattr(torch.cuda, '_sleep', None)",
+        "shard = param._local_tensor",
     ],
 )
-def test_a_planted_fault_is_found(faults, module, code):
-    path = f"{PACKAGE}.{module}"
+def test_a_planted_use_is_found(code):
+    path = f"{PACKAGE}.runtime.keys"
     planted = ast.Module([*sources()[path].body, *ast.parse(code).body], [])
-    assert faults(sources() | {path: planted})
+    assert private_torch({path: planted})
 
 
 def explains_itself(export):

@@ -36,9 +36,9 @@ def centred(g, p, state):
 
 
 def after(name, opt, **target):
-    recipe = opt.recipe
-    target = dataclasses.replace(recipe.target(), **target)
-    graph = describe_graph(recipe, recipe.resolve(recipe.defaults, 0), (4, 3), target)
+    config = opt.config
+    target = dataclasses.replace(config.target(), **target)
+    graph = describe_graph(config, config.resolve(config.defaults, 0), (4, 3), target)
     return next(step for step in graph.passes if step.name == name)
 
 

@@ -27,7 +27,7 @@ from helpers import (
 from opake_compile.backends import cpu, per_leaf
 from opake_compile.backends.cpu import table_launch
 from opake_compile.clipping.summary import ClippingSummary, ParameterSummary
-from opake_compile.fronts.in_place import CompiledOptimizer
+from opake_compile.inplace.optimizer import CompiledOptimizer
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 from opake_compile.report.contents import size
 from private_runs import private
@@ -44,7 +44,7 @@ CLIPPED = adamw(update_rms_clip=1.0, **CORRECTED)
         schedule_free(adamw(**CORRECTED)),
         clip21_sgd2m(0.1, 0.5, 0.5, 1.0),
     ],
-    ids=lambda opt: opt.recipe.name,
+    ids=lambda opt: opt.config.name,
 )
 def test_the_cost_is_that_of_a_real_step(opt, inplace):
     report, calls, moved = oc.explain(opt, tensors(0), inplace=inplace), [], []

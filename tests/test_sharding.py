@@ -165,7 +165,7 @@ def collectives():
             counts.append(sum(event.name.startswith("gloo:") for event in profile.events()))
         assert counts == [oc.explain(ours.optimizer).cost.collectives] * 2
         assert (counts[0] == 0) == (
-            opt.recipe.name == "adamw" and not opt.recipe.defaults["update_rms_clip"]
+            opt.config.name == "adamw" and not opt.config.defaults["update_rms_clip"]
         )
 
 

@@ -114,7 +114,7 @@ def test_a_wrapped_rule_shares_sums_and_state_with_its_bare_self(front, rule):
     ours = train(two_rules(front, rule, weight_ema(rule)), 6, grads)
     alone = train(InPlace(rule, P), 6, grads)
     close(ours.params, alone.params)
-    if front is InPlace and rule.recipe.name == "adamw":
+    if front is InPlace and rule.config.name == "adamw":
         close(*(run.optimizer.diagnostics()["rms"] for run in (ours, alone)))
 
 

@@ -43,9 +43,9 @@ def capture(
     inputs = graph.find_nodes(op="placeholder")[len(sizes) :]
     results: Any = output.args[0]
     with graph.inserting_before(output):
-        for result, at in zip(results, destinations, strict=True):
-            store = graph.call_function(torch.ops.aten.copy_.default, (inputs[at], result))
-            store.meta["val"] = inputs[at].meta["val"]
+        for result, i in zip(results, destinations, strict=True):
+            store = graph.call_function(torch.ops.aten.copy_.default, (inputs[i], result))
+            store.meta["val"] = inputs[i].meta["val"]
     output.args = ((),)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.reshape.default  # Inductor picks the layouts

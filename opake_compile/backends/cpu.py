@@ -46,7 +46,7 @@ def _read_only(code: Code, kernel: str) -> set[int]:
     """The parameters of a kernel that always get an operand which the stage never writes."""
     written = (None, *code.kernel.destinations)
     each = [
-        {at for at, arg in enumerate(call.args) if getattr(arg, "operand", None) not in written}
+        {i for i, arg in enumerate(call.args) if getattr(arg, "operand", None) not in written}
         for call in code.calls or ()
         if call.kernel == kernel
     ]
@@ -71,9 +71,9 @@ def _kernels(code: Code) -> tuple[str, dict[str, list[str]]]:
         body = body.replace("CascadeSumHelper<", "BlockSum<")
         body = "".join(map(_widen_as_loaded, re.split(r"(?m)^(\s*[{}]\n)", body)))
         body = re.sub(r"at::vec::vec_reduce_all<int32_t, \d+>", "fold_integers", body)
-        for at in _read_only(code, name):  # the compiler may then keep scalars in registers
+        for i in _read_only(code, name):  # the compiler may then keep scalars in registers
             declared = parameters.split(",")
-            declared[at] = declared[at].replace("* ", "* __restrict__ ")
+            declared[i] = declared[i].replace("* ", "* __restrict__ ")
             parameters = ",".join(declared)
         parts.append(f"{head.replace(cpp_build.PREFIX, '')}static void {name}({parameters}){body}")
     return "".join(parts), types
@@ -89,24 +89,24 @@ def source(code: Code) -> str:
     """The C++ of a stage that is a table."""
     kernel, layout, (kernels, types) = code.kernel, RowLayout(code), _kernels(code)
     lines = [
-        f"char* operand{at} = (char*)addresses[row[{slot}]] + row[{offset}];"
-        for at, (slot, offset) in enumerate(layout.operands)
+        f"char* operand{i} = (char*)addresses[row[{slot}]] + row[{offset}];"
+        for i, (slot, offset) in enumerate(layout.operands)
     ]
-    for at, (scratch, leaf, substream, start, length) in layout.noise.items():
-        operand = kernel.operands[at]
+    for i, (scratch, leaf, substream, start, length) in layout.noise.items():
+        operand = kernel.operands[i]
         real = "float" if operand.dtype == torch.float32 else "double"
-        stream = f"{{(uint32_t*)operand{at}, uint64_t(row[{leaf}]), uint32_t(row[{substream}])}}"
+        stream = f"{{(uint32_t*)operand{i}, uint64_t(row[{leaf}]), uint32_t(row[{substream}])}}"
         lines += [
             f"noise::draw(({real}*)(scratch + row[{scratch}]), {stream},",
             f"            row[{start}], row[{length}], {operand.mapped});",
-            f"operand{at} = scratch + row[{scratch}];",
+            f"operand{i} = scratch + row[{scratch}];",
         ]
     for call, places in zip(code.calls or (), layout.args, strict=True):
         args = [
-            f"({kind})({'scratch' if arg.operand is None else f'operand{arg.operand}'} + row[{at}])"
+            f"({kind})({'scratch' if arg.operand is None else f'operand{arg.operand}'} + row[{i}])"
             if isinstance(arg, Buffer)
-            else f"row[{at}]"
-            for arg, kind, at in zip(call.args, types[call.kernel], places, strict=True)
+            else f"row[{i}]"
+            for arg, kind, i in zip(call.args, types[call.kernel], places, strict=True)
         ]
         lines.append(f"{call.kernel}(\n        " + ",\n        ".join(args) + ");")
     entry = (
@@ -165,7 +165,7 @@ def library_call(code: Code) -> Callable[[list[Any]], Any]:
     entries = [
         f'extern "C" const char* call_{name}(const int64_t* args) {{\n'
         f"    return reporting_errors([&] {{ {name}("
-        + ", ".join(f"({kind})args[{at}]" for at, kind in enumerate(kinds))
+        + ", ".join(f"({kind})args[{i}]" for i, kind in enumerate(kinds))
         + "); });\n}\n"
         for name, kinds in types.items()
     ]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-_SINE = [(-1) ** at * math.pi ** (2 * at + 1) / math.factorial(2 * at + 1) for at in range(7)]
-_WORDS = [f"x{at}" for at in range(16)]
+_SINE = [(-1) ** i * math.pi ** (2 * i + 1) / math.factorial(2 * i + 1) for i in range(7)]
+_WORDS = [f"x{i}" for i in range(16)]
 _ALL = ", ".join(_WORDS)
 _START = ["0x61707865", "0x3320646E", "0x79622D32", "0x6B206574"]
-_START += [f"tl.load(key + {at})" for at in range(8)] + [
+_START += [f"tl.load(key + {i})" for i in range(8)] + [
     "counter",
     "leaf",
     "(leaf >> 32)",
@@ -28,8 +28,8 @@ def _lines(indent: int, lines: list[str]) -> str:
 def _picked(names: list[str]) -> str:
     """The one of these values that `pair` names."""
     text = names[-1]
-    for at in reversed(range(len(names) - 1)):
-        text = f"tl.where(pair == {at}, {names[at]}, {text})"
+    for i in reversed(range(len(names) - 1)):
+        text = f"tl.where(pair == {i}, {names[i]}, {text})"
     return text
 
 
@@ -46,7 +46,7 @@ def _series(terms: list[float]) -> str:
 
 
 def _mix(places: list[int]) -> str:
-    names = ", ".join(_WORDS[at] for at in places)
+    names = ", ".join(_WORDS[i] for i in places)
     return f"{names} = mix({names})"
 
 

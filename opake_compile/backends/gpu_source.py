@@ -54,7 +54,7 @@ class TritonKernel:
         self.parameters: dict[str, str] = {n: signature[n] for n in names if "BLOCK" not in n}
         self.static = dict(re.findall(r"^    (\w+numel) = (\d+)$", text, re.MULTILINE))
         taken = {arg.operand for arg in call.args if isinstance(arg, Buffer)}
-        drawn = {o.dtype for at, o in enumerate(operands) if o.drawn and at in taken}
+        drawn = {o.dtype for i, o in enumerate(operands) if o.drawn and i in taken}
         # Inductor drops the mask for an extent of 1, so any other lane would repeat the update.
         is_single, run = self.static.get("xnumel") == "1", None
         if "R0_BLOCK" not in names and is_single:
@@ -121,8 +121,8 @@ def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
     layout, operands = RowLayout(code), code.kernel.operands
     loads, plain, aligned, tests, more, noise = [], [], [], ["0"], [], {}
     places = layout.args[number]
-    for (name, kind), arg, at in zip(kernel.parameters.items(), call.args, places, strict=True):
-        value = f"tl.load(row + {at})"
+    for (name, kind), arg, i in zip(kernel.parameters.items(), call.args, places, strict=True):
+        value = f"tl.load(row + {i})"
         if not isinstance(arg, Buffer):
             is_static = name in kernel.static or kind == "constexpr"
             loads += [] if is_static else [f"{name} = {value}.to({_type(kind)})"]
@@ -159,8 +159,8 @@ def _pair(code: Code, number: int, call: Call, kernel: TritonKernel) -> str:
     count, extent = size // small, plain[list(kernel.parameters).index("xnumel")]
     used = f"tl.minimum(tl.cdiv({extent} - block * {size}, {small}), {count})" if count > 1 else 1
     whole = [*aligned, *more, "block", *map(str, kernel.blocks.values())]
-    part = [*plain, *more, f"block * {count} + part", *map(str, kernel.parts.values())]
-    calls = [f"for part in tl.range({used}):", f"    kernel{number}({', '.join(part)}, False)"]
+    piece = [*plain, *more, f"block * {count} + part", *map(str, kernel.parts.values())]
+    calls = [f"for part in tl.range({used}):", f"    kernel{number}({', '.join(piece)}, False)"]
     if kernel.run or not noise:  # else a thread has one element, and alignment gains nothing
         test = f"if (tl.zeros([], tl.int64) | {' | '.join(tests)}) & 15 == 0:"
         fast = f"    kernel{number}({', '.join(whole)}, True)"
@@ -186,7 +186,5 @@ def source(code: Code) -> str:
     kernels = kernels_of(code)
     head = dict.fromkeys(line for kernel in kernels for line in kernel.head)
     draws = any(operand.drawn for operand in code.kernel.operands)
-    pairs = [
-        _pair(code, at, *x) for at, x in enumerate(zip(code.calls or (), kernels, strict=True))
-    ]
+    pairs = [_pair(code, i, *x) for i, x in enumerate(zip(code.calls or (), kernels, strict=True))]
     return "\n".join([*head, "", *[gpu_noise.SOURCE] * draws, *pairs])

@@ -13,7 +13,7 @@ from opake_compile.backends import cpu, gpu, per_leaf, trial
 from opake_compile.backends.gpu_source import kernels_of
 from opake_compile.backends.lowering import Code, code_for, is_for_one_shape
 from opake_compile.backends.rows import Chunk, chunks_of
-from opake_compile.backends.table import Launch, Listing, Table
+from opake_compile.backends.table import KernelListing, Launch, Table
 from opake_compile.compiler.kernels import LENGTH
 
 
@@ -71,16 +71,18 @@ class Assignment:
         if self.libraries and any(operand.drawn for operand in kernel.operands):
             self.notes["A stage calls a library, so its noise is drawn on the host first."] = None
 
-    def listings(self) -> list[Listing]:
+    def listings(self) -> list[KernelListing]:
         """What would run, without building it."""
         driver, result = self.driver, []
         for code in self.tables:
-            result.append(Listing(driver.LANGUAGE, driver.source(code), 1, driver.launches(code)))
+            result.append(
+                KernelListing(driver.LANGUAGE, driver.source(code), 1, driver.launches(code))
+            )
         for code, leaves in self.libraries.items():
             text = code.wrapper.source
             each = len(re.findall(r"\.run\(|extern_kernels\.\w+\(|= torch\.ops\.aten\.\w+\.", text))
             launches = len(leaves) * (each if driver is gpu else 1)
-            result.append(Listing(driver.LANGUAGE, text, len(leaves), launches))
+            result.append(KernelListing(driver.LANGUAGE, text, len(leaves), launches))
         return result
 
     def launches(self, addresses: Tensor) -> list[Launch]:
@@ -113,8 +115,8 @@ def _through_wrapper(code: Code, call: Callable[[list[Any]], Any]) -> per_leaf.B
         # Inductor's own Triton launcher takes every address to be a multiple of 16.
         given = [t.clone() if t.is_cuda and t.data_ptr() % 16 else t for t in operands]
         call([*(sizes[name] for name in code.hints), *given])
-        for at in code.kernel.destinations:
-            if given[at] is not operands[at]:
-                operands[at].copy_(given[at])
+        for i in code.kernel.destinations:
+            if given[i] is not operands[i]:
+                operands[i].copy_(given[i])
 
     return body

@@ -90,7 +90,7 @@ def _hints(names: list[str]) -> Sizes:
     """Large examples that do not depend on which leaf came first, so neither does the code."""
     base = {1: 32768, 2: 4096, 3: 128}.get(len(names), 8)
     base = 4096 if names == ["s0"] else base  # a sort's code holds on one side of 2¹⁵ alone
-    return {name: base + 2 * at + 1 for at, name in enumerate(names)}
+    return {name: base + 2 * i + 1 for i, name in enumerate(names)}
 
 
 @functools.cache

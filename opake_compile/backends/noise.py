@@ -75,7 +75,7 @@ def draw(key: bytes, place: NoisePlace, count: int, dtype: torch.dtype) -> Tenso
     first, skipped = divmod(place.start, width)
     tiles = -(-(skipped + count) // width)
     out = np.empty((tiles, width // 16, 16), np.float32 if dtype == torch.float32 else np.float64)
-    for at in range(0, tiles, _TILES_AT_ONCE):
-        part = out[at : at + _TILES_AT_ONCE]
-        part[:] = make(key, place.leaf, place.substream, first + at, len(part)).transpose(1, 0, 2)
+    for i in range(0, tiles, _TILES_AT_ONCE):
+        part = out[i : i + _TILES_AT_ONCE]
+        part[:] = make(key, place.leaf, place.substream, first + i, len(part)).transpose(1, 0, 2)
     return torch.from_numpy(out.reshape(-1)[skipped : skipped + count])

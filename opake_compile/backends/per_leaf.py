@@ -46,8 +46,8 @@ def differentiable(table: Table) -> Launch:
         with torch.autocast(table.device.type.replace("meta", "cpu"), enabled=False):
             for leaf in leaves:
                 values = kernel.compute(*_operands(table, leaf, kernel.inputs))
-                for value, at in zip(values, kernel.destinations, strict=True):
-                    table.columns[at].tensors[leaf] = value
+                for value, i in zip(values, kernel.destinations, strict=True):
+                    table.columns[i].tensors[leaf] = value
 
     return run
 
@@ -56,8 +56,8 @@ def eager(kernel: Kernel) -> Body:
     """The kernel, with torch's own operations."""
 
     def body(operands: list[Tensor], _: Any = None) -> None:
-        for value, at in zip(kernel.compute(*operands), kernel.destinations, strict=True):
-            operands[at].copy_(value)
+        for value, i in zip(kernel.compute(*operands), kernel.destinations, strict=True):
+            operands[i].copy_(value)
 
     return body
 
@@ -75,8 +75,8 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
 
     # Dynamo takes a 0-d float64 tensor for a Python float, and drops what is stored into it.
     def store(values: Sequence[Tensor], vectors: Sequence[Tensor]) -> None:
-        for value, at in zip(values, kernel.destinations, strict=True):
-            vectors[at].copy_(value)
+        for value, i in zip(values, kernel.destinations, strict=True):
+            vectors[i].copy_(value)
 
     def stage(*vectors: Tensor) -> Any:
         operands = [t[0] if number else t for t, number in zip(vectors, is_number, strict=True)]

@@ -46,7 +46,7 @@ class RowLayout:
         operands, place = code.kernel.operands, itertools.count(1)
         self.operands = [(next(place), next(place)) for _ in operands]
         self.noise = {
-            at: list(itertools.islice(place, 5)) for at, o in enumerate(operands) if o.drawn
+            i: list(itertools.islice(place, 5)) for i, o in enumerate(operands) if o.drawn
         }
         self.args = [[next(place) for _ in call.args] for call in code.calls or ()]
         self.scratch = next(place)
@@ -71,8 +71,8 @@ def make_rows(table: Table, code: Code, chunks: list[Chunk]) -> tuple[np.ndarray
     kinds: dict[tuple[int, ...], int] = {}
     kind = np.array([kinds.setdefault(tuple(c.sizes.values()), len(kinds)) for c in chunks])
     units = np.zeros((len(kinds), len(kernel.operands)), np.int64)
-    for at, values in enumerate(kinds):
-        sizes, alike = dict(zip(chunks[0].sizes, values, strict=True)), kind == at
+    for i, values in enumerate(kinds):
+        sizes, alike = dict(zip(chunks[0].sizes, values, strict=True)), kind == i
         replay = code.replay(sizes)
         assert replay is not None
         calls, used = replay
@@ -82,7 +82,7 @@ def make_rows(table: Table, code: Code, chunks: list[Chunk]) -> tuple[np.ndarray
         for index, operand in enumerate(kernel.operands):
             shape = operand.shape(sizes)
             if operand.dims[:1] == (kernel.split,):
-                units[at, index] = math.prod(shape[1:])
+                units[i, index] = math.prod(shape[1:])
             if operand.drawn:
                 places, size = layout.noise[index], math.prod(shape) * operand.dtype.itemsize
                 rows[alike, places[0]] = end

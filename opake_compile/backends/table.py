@@ -63,7 +63,7 @@ class Table:
     orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
-class Listing(NamedTuple):
+class KernelListing(NamedTuple):
     """The code that a back end runs for some leaves of a table, and how often a step starts it."""
 
     language: str

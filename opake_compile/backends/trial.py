@@ -31,9 +31,9 @@ def is_needed(device: torch.device) -> bool:
 def _made_up(operand: Operand, sizes: Sizes, generator: torch.Generator) -> Tensor:
     shape = operand.shape(sizes)
     if operand.drawn:
-        places = [_PLACE._replace(substream=_PLACE.substream + at) for at in range(operand.mapped)]
+        places = [_PLACE._replace(substream=_PLACE.substream + i) for i in range(operand.mapped)]
         count = math.prod(shape) // operand.mapped
-        return torch.cat([noise.draw(_KEY, at, count, operand.dtype) for at in places]).view(shape)
+        return torch.cat([noise.draw(_KEY, i, count, operand.dtype) for i in places]).view(shape)
     values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
     least = 0.5 if operand.dtype.is_floating_point else 1  # an integer may be a divisor
     return (least + values / 2).to(operand.dtype)
@@ -48,13 +48,13 @@ def through_table(
         kernel, device = code.kernel, given[0][0].device
         key = torch.tensor(list(_KEY), dtype=torch.uint8, device=device)
         addresses = [1] * len(leaves) + [
-            (key if operand.drawn else operands[at]).data_ptr()
-            for at, operand in enumerate(kernel.operands)
+            (key if operand.drawn else operands[i]).data_ptr()
+            for i, operand in enumerate(kernel.operands)
             for operands in given
         ]
-        flags, *columns = (Column(at) for at in range(0, len(addresses), len(leaves)))
+        flags, *columns = (Column(address) for address in range(0, len(addresses), len(leaves)))
         table = Table(kernel, leaves, columns, flags, device, [_PLACE] * len(leaves))
-        chunks = [next(chunks_of(table, at))._replace(sizes=one) for at, one in enumerate(leaves)]
+        chunks = [next(chunks_of(table, i))._replace(sizes=one) for i, one in enumerate(leaves)]
         launcher(table, code, chunks, torch.tensor(addresses, device=device))(range(len(leaves)))
 
     return run
@@ -79,7 +79,7 @@ def compare(code: Code, sizes: Sizes, device: torch.device, run: Run) -> None:
         copies = [[tensor.to(device, copy=True) for tensor in operands] for operands in given]
         with torch.autocast(device.type, enabled=False):
             run(leaves, copies)
-        return [operands[at].cpu().double() for operands in copies for at in kernel.destinations]
+        return [operands[i].cpu().double() for operands in copies for i in kernel.destinations]
 
     eager = through_body(per_leaf.eager(kernel))
     try:  # on the CPU, where an index out of range does not end the process

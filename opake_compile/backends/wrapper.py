@@ -97,7 +97,7 @@ class Wrapper:
         )
         exec(self._call, scope)
         try:
-            scope["call"]([*sizes, *(Buffer(at, 0, d.itemsize) for at, d in enumerate(dtypes))])
+            scope["call"]([*sizes, *(Buffer(i, 0, d.itemsize) for i, d in enumerate(dtypes))])
         except (NameError, AttributeError, TypeError):
             return None
         return calls, used

@@ -24,15 +24,15 @@ from urllib.parse import quote, unquote
 import optree
 from torch import Tensor, is_tensor
 
-from opake_compile.checkpoints import opake, private, values
+from opake_compile.checkpoints import flat_soap, opake, private, values
 from opake_compile.errors import CheckpointError, InputTypeError
-from opake_compile.fronts.private import Run
-from opake_compile.fronts.state import State, columns_of, state_of, tree_of
-from opake_compile.fronts.trees import listing
+from opake_compile.frontend.private import Run
+from opake_compile.frontend.state import State, columns_of, state_of, tree_of
+from opake_compile.frontend.trees import listing
 from opake_compile.graph.state_names import has_codes, parse
-from opake_compile.runtime.recoding import Forms
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import WITH
+from opake_compile.runtime.state_conversion import StoredState
+from opake_compile.tracing.config import WITH
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -131,7 +131,7 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
                 f"The checkpoint is of {saved[path]}, not of {entry.value}. Pass strict=False to "
                 "take the state that the two share."
             )
-    found = _match(entries, _recoded(entries, saved, rename), rename, strict)
+    found = _match(entries, _converted(entries, saved, rename), rename, strict)
     _check_started(entries, found)
     for path, entry in entries.items():
         if entry.role == "settings":
@@ -172,18 +172,18 @@ def _runs(entries: dict[str, Entry], saved: Mapping[str, Any]) -> dict[str, Run]
     for path, entry in entries.items():
         if entry.role == "format":
             values.check_version(saved.get(path, 1))
-            at, step = (path.removesuffix("format") + name for name in ("privacy", "step"))
-            run = entries[at].value.privacy if at in entries else None
-            found = private.read(run and run.ledger, saved.get(at), saved.get(step))
+            i, step = (path.removesuffix("format") + name for name in ("privacy", "step"))
+            run = entries[i].value.privacy if i in entries else None
+            found = private.read(run and run.ledger, saved.get(i), saved.get(step))
             if run and found:
-                runs[at] = dataclasses.replace(run, ledger=run.ledger.fork(found))
+                runs[i] = dataclasses.replace(run, ledger=run.ledger.fork(found))
     return runs
 
 
 def _with_what_it_trained(run: Run, prefix: str, found: Mapping[str, Any]) -> Run:
     """An early run's frozen leaves took steps, and its noise may be tied to their names."""
-    names = {at: leaf.name for at in run.frozen if (leaf := run.leaves[at])}
-    moved = {at for at, name in names.items() if found.get(f"{prefix}steps/{name}")}
+    names = {i: leaf.name for i in run.frozen if (leaf := run.leaves[i])}
+    moved = {i for i, name in names.items() if found.get(f"{prefix}steps/{name}")}
     return dataclasses.replace(run, frozen=run.frozen - moved) if run.ledger.entries.early else run
 
 
@@ -220,22 +220,28 @@ def _by_leaf(items: Mapping[str, Any], head: str) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _recoded(entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
-    """The checkpoint, with each state as floats or as codes, as the template has it."""
+def _converted(
+    entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename
+) -> dict[str, Any]:
+    """The checkpoint, with each leaf's state in the form that the template has."""
     result = dict(saved)
-    for head in {f"{entry.prefix}state/" for entry in entries.values() if entry.role == "state"}:
+    for prefix in {entry.prefix for entry in entries.values() if entry.role == "state"}:
+        head, rule = f"{prefix}state/", entries[f"{prefix}rule"].value
         templates = _by_leaf({path: entry.value for path, entry in entries.items()}, head)
         for leaf, held in _by_leaf(saved, head).items():
             own = templates.get(_renamed(leaf, rename), {})
-            if has_codes([*own, *held]):
-                forms = Forms(leaf, held, {})
-                with values.reading():
-                    forms.check()
-                    changes = forms.changes({k: v.shape for k, v in own.items() if is_tensor(v)})
-                for name, value in changes.items():
-                    result[f"{head}{_part(name)}/{leaf}"] = value
-                    if value is None:
-                        del result[f"{head}{_part(name)}/{leaf}"]
+            with values.reading():
+                StoredState(leaf, held, {}).check()
+                new = flat_soap.by_axis(rule, leaf, held, own)
+                if has_codes([*own, *new]):
+                    shapes = {name: v.shape for name, v in own.items() if is_tensor(v)}
+                    changes = StoredState(leaf, new, {}).changes(shapes)
+                    new = {k: v for k, v in (new | changes).items() if v is not None}
+            for name in held.keys() - new.keys():
+                del result[f"{head}{_part(name)}/{leaf}"]
+            result |= {
+                f"{head}{_part(k)}/{leaf}": v for k, v in new.items() if v is not held.get(k)
+            }
     return result
 
 

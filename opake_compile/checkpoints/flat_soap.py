@@ -12,7 +12,7 @@ from torch import Tensor
 from opake_compile.errors import CheckpointError
 from opake_compile.graph.spec import Shape
 from opake_compile.graph.state_names import parse
-from opake_compile.runtime.recoding import Forms
+from opake_compile.runtime.state_conversion import StoredState
 
 _NAMES = ("mu", "nu", "left", "left_basis", "right", "right_basis")
 
@@ -25,7 +25,7 @@ def by_axis(
         return held
     shapes = {parse(k).name: tuple(v.shape) for k, v in wanted.items() if getattr(v, "ndim", 0) > 2}
     for name, shape in shapes.items():
-        head, forms = name.removesuffix("mu"), Forms(leaf, held, {})
+        head, forms = name.removesuffix("mu"), StoredState(leaf, held, {})
         saved = [v for k, v in held.items() if parse(k).name == name and torch.is_tensor(v)]
         matrix = shape[0], math.prod(shape[1:])
         if parse(name).innermost != "mu" or all(value.shape != matrix for value in saved):

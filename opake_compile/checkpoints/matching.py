@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opake_compile.errors import CheckpointError
-from opake_compile.fronts.groups import Model
-from opake_compile.fronts.parameters import trained
-from opake_compile.fronts.trees import listing
+from opake_compile.frontend.parameters import ParameterIndex, trained
+from opake_compile.frontend.trees import listing
 
 NAMES = "opake_names"
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_?module|_\w+_wrapped_module)\.")
@@ -31,11 +30,11 @@ class Match(NamedTuple):
 
 
 def match(
-    model: Model, saved: Sequence[Mapping[str, Any]], has_started: Callable[[Any], bool]
+    model: ParameterIndex, saved: Sequence[Mapping[str, Any]], has_started: Callable[[Any], bool]
 ) -> Match:
     """Pair the parameters, by name or else by position, and then each group as its parameters."""
     keys = [key for group in saved for key in group["params"]]
-    homes = [at for at, group in enumerate(saved) for _ in group["params"]]
+    homes = [i for i, group in enumerate(saved) for _ in group["params"]]
     names = [name for group in saved for name in group.get(NAMES, group.get("param_names", ()))]
     if all(type(key) is str for key in keys):  # a distributed checkpoint reorders only the keys
         names = keys
@@ -45,25 +44,25 @@ def match(
         places = _by_position(model, [len(group["params"]) for group in saved])
         _check_positions(model, places, names if is_named else [])
 
-    started = [at for at, place in places.items() if has_started(keys[place])]
+    started = [i for i, place in places.items() if has_started(keys[place])]
     groups: dict[int, int] = {}
     # What has not started has no state to lose, so its group counts only where nothing else tells.
     for voters in (started, trained(model.params), places):
         decided, taken = set(groups), set(groups.values())
-        for at in voters:
-            ours, theirs = model.groups[at], homes[places[at]]
+        for i in voters:
+            ours, theirs = model.groups[i], homes[places[i]]
             if ours in decided or theirs in taken:
                 continue
             if groups.setdefault(ours, theirs) != theirs or [*groups.values()].count(theirs) > 1:
                 raise CheckpointError(
-                    f"{model.names[at]!r} shares its group with other parameters than in the "
+                    f"{model.names[i]!r} shares its group with other parameters than in the "
                     "checkpoint, so it would get another group's hyper-parameters. Group the "
                     "parameters as the saved run did."
                 )
-    empty = (at for at, group in enumerate(saved) if not group["params"])
+    empty = (i for i, group in enumerate(saved) if not group["params"])
     return Match(
-        [keys[places[at]] if at in places else None for at in range(len(model.params))],
-        [groups.get(at) if size else next(empty, None) for at, size in enumerate(model.sizes)],
+        [keys[places[i]] if i in places else None for i in range(len(model.params))],
+        [groups.get(i) if size else next(empty, None) for i, size in enumerate(model.sizes)],
         places == dict(enumerate(range(len(keys)))),
     )
 
@@ -75,33 +74,33 @@ def _spellings(names: Sequence[str]) -> list[Sequence[str]]:
     return [names, bare, [name[prefix.rfind(".") + 1 :] for name in bare]]
 
 
-def _by_name(model: Model, names: list[str], started: list[bool]) -> dict[int, int] | None:
+def _by_name(model: ParameterIndex, names: list[str], started: list[bool]) -> dict[int, int] | None:
     """Each parameter's place in the checkpoint, if the names account for all that matters."""
     if not model.is_named:
         return None
     wanted = set(trained(model.params))
     for ours, theirs in zip(_spellings(model.names), _spellings(names), strict=True):
-        place = {name: at for at, name in enumerate(theirs)}
-        found = {at: place[name] for at, name in enumerate(ours) if name in place}
+        place = {name: i for i, name in enumerate(theirs)}
+        found = {i: place[name] for i, name in enumerate(ours) if name in place}
         left = set(range(len(names))).difference(found.values())
         is_one_to_one = len(place) == len(names) == len(found) + len(left)
-        if is_one_to_one and found.keys() >= wanted and not any(started[at] for at in left):
+        if is_one_to_one and found.keys() >= wanted and not any(started[i] for i in left):
             return found
     return None
 
 
-def _by_position(model: Model, sizes: list[int]) -> dict[int, int]:
+def _by_position(model: ParameterIndex, sizes: list[int]) -> dict[int, int]:
     """The same by position, with or without the frozen parameters."""
     for listed in (range(len(model.params)), trained(model.params)):
-        numbers = [model.groups[at] for at in listed]
+        numbers = [model.groups[i] for i in listed]
         if sizes == [numbers.count(number) for number in range(len(model.sizes))]:
-            return {at: place for place, at in enumerate(listed)}
+            return {i: place for place, i in enumerate(listed)}
     raise CheckpointError(
         f"The checkpoint's groups have {sizes} parameters; these have {model.sizes}."
     )
 
 
-def _check_positions(model: Model, places: dict[int, int], names: list[str]) -> None:
+def _check_positions(model: ParameterIndex, places: dict[int, int], names: list[str]) -> None:
     """Refuse positions that a name contradicts. Layers may have been numbered anew."""
     if not names or not model.is_named:
         return

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from opake_compile.checkpoints import values
 from opake_compile.errors import CheckpointError
-from opake_compile.fronts.state import State, tree_of
-from opake_compile.fronts.trees import Path, listing, names_of
+from opake_compile.frontend.state import State, tree_of
+from opake_compile.frontend.trees import Path, listing, names_of
 from opake_compile.graph.state_names import parse, variance_of
 
 _KEY = re.compile(r"(?:(inner)?\[\d+\]\.|inner\.)?([a-z_]+)(.*)", re.DOTALL)

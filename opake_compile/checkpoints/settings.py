@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opake_compile.errors import CheckpointError, ConfigurationError
-from opake_compile.tracing.recipe import Recipe, recipe_of
+from opake_compile.tracing.config import RuleConfig, config_of
 
 # In the place of code or an option. A flattened distributed checkpoint needs every key of a group.
 NOT_SAVED = "opake_not_saved"
@@ -19,44 +19,47 @@ def is_code(value: Any) -> bool:
     return isinstance(value, str) and value == NOT_SAVED
 
 
-def title(recipe: Recipe) -> str:
+def title(config: RuleConfig) -> str:
     """A rule's name with its options, as in `sgd with {"grad_norm_clip": 1.0}`.
 
     They share one key since a distributed checkpoint opens only if it has each of today's keys.
     """
-    options = recipe.options.saved
-    return recipe.name + (_WITH + json.dumps(options, default=float) if options else "")
+    options = config.options.saved
+    return config.name + (_WITH + json.dumps(options, default=float) if options else "")
 
 
-def read_title(saved: Any, recipe: Recipe) -> tuple[str, dict[str, Any]]:
+def read_title(saved: Any, config: RuleConfig) -> tuple[str, dict[str, Any]]:
     """The inverse of `title`."""
     name, _, text = str(saved).partition(_WITH)
     try:
         options = dict(json.loads(text or "{}"))
-        recipe.options.changed(**{k: v for k, v in options.items() if k != "passes"})
+        config.options.changed(**{k: v for k, v in options.items() if k != "passes"})
     except (ValueError, TypeError, ConfigurationError) as error:
         raise CheckpointError(f"The checkpoint's options do not fit: {error}") from None
     return name, options
 
 
 def reconcile(
-    recipe: Recipe, ours: Mapping[str, Any], saved: Mapping[str, Any], options: Mapping[str, Any]
+    config: RuleConfig,
+    ours: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    options: Mapping[str, Any],
 ) -> tuple[dict[str, Any], list[str]]:
     """The saved options to restore, and what the optimizer was given in the place of others.
 
     Code cannot be restored, so an optimizer that was given nothing in its place is refused.
     """
-    given, restored, kept = recipe.options.saved, {}, []
+    given, restored, kept = config.options.saved, {}, []
     for name, value in options.items():
         if name in given:
             kept += [f"{name}={given[name]} in the place of {value}"] * (given[name] != value)
-        elif name != "passes" and name in recipe.options:
+        elif name != "passes" and name in config.options:
             restored[name] = value
         else:
             raise _forgotten(f"{name}={value}")
-    for key, address in recipe.addresses.items():
-        if is_code(saved.get(key)) and not callable(ours[key]) and recipe_of(ours[key]) is None:
-            owner = recipe
+    for key, address in config.addresses.items():
+        if is_code(saved.get(key)) and not callable(ours[key]) and config_of(ours[key]) is None:
+            owner = config
             for base in address[:-1]:
                 owner = owner.bases[base]
             parameter = owner.parameters.get(address[-1])

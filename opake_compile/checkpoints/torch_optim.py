@@ -1,4 +1,4 @@
-"""How the built-in rules differ from their twins in `torch.optim`, and reading the twins' state."""
+"""How the built-in rules differ from the same in `torch.optim`, and reading their state."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 
 from opake_compile.errors import CheckpointError
 from opake_compile.graph.state_names import SCALES, StateName, parse
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.tracing.config import RuleConfig
 
 
-class Twin(NamedTuple):
+class TorchOptimizer(NamedTuple):
     """One of torch's optimizers, seen from the rule that gives its results.
 
     Attributes:
@@ -30,23 +30,27 @@ class Twin(NamedTuple):
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 _BUFFER = {"trace": "momentum_buffer"}
 _L2 = {"decoupled_weight_decay": False}
-_ADAM = Twin("Adam or AdamW", {"betas", "eps", "amsgrad"}, _MOMENTS | {"nu_max": "max_exp_avg_sq"})
-TWINS = {
-    "sgd": Twin("SGD", {"momentum", "dampening", "nesterov"}, _BUFFER),
+_ADAM = TorchOptimizer(
+    "Adam or AdamW", {"betas", "eps", "amsgrad"}, _MOMENTS | {"nu_max": "max_exp_avg_sq"}
+)
+TORCH_OPTIMIZERS = {
+    "sgd": TorchOptimizer("SGD", {"momentum", "dampening", "nesterov"}, _BUFFER),
     "adam": _ADAM,
     "adamw": _ADAM,
-    "radam": Twin(
+    "radam": TorchOptimizer(
         "RAdam", {"betas", "eps", "decoupled_weight_decay"}, _MOMENTS, {"debias_eps": True}
     ),
-    "adadelta": Twin("Adadelta", {"rho", "eps"}, {"v_g": "square_avg", "v_dx": "acc_delta"}, _L2),
-    "adagrad": Twin("Adagrad", {"lr_decay", "eps"}, {"v_acc": "sum"}, _L2),
-    "rmsprop": Twin(
+    "adadelta": TorchOptimizer(
+        "Adadelta", {"rho", "eps"}, {"v_g": "square_avg", "v_dx": "acc_delta"}, _L2
+    ),
+    "adagrad": TorchOptimizer("Adagrad", {"lr_decay", "eps"}, {"v_acc": "sum"}, _L2),
+    "rmsprop": TorchOptimizer(
         "RMSprop",
         {"alpha", "eps", "momentum", "centered"},
         _BUFFER | {"nu": "square_avg", "mu": "grad_avg"},
         _L2,
     ),
-    "muon": Twin("Muon", {"momentum", "nesterov", "ns_steps"}, _BUFFER),
+    "muon": TorchOptimizer("Muon", {"momentum", "nesterov", "ns_steps"}, _BUFFER),
 }
 HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable")
 """The keys of torch's groups that choose an implementation, and not a result."""
@@ -59,13 +63,14 @@ _NOT_RADAMS = {"amsgrad", "momentum_decay"}
 
 def translate_group(rule: str, ours: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
     """A saved group in our terms. Raises if our rule would not go on with the same numbers."""
-    twin = TWINS.get(rule)
+    theirs = TORCH_OPTIMIZERS.get(rule)
     group = {key: value for key, value in group.items() if key not in HOW_IT_RUNS}
-    fits = twin is not None and group.keys() >= twin.keys | {"lr", "weight_decay"}
-    if twin is None or not fits or (rule == "radam" and _NOT_RADAMS & group.keys()):
+    fits = theirs is not None and group.keys() >= theirs.keys | {"lr", "weight_decay"}
+    if theirs is None or not fits or (rule == "radam" and _NOT_RADAMS & group.keys()):
+        readable = f"those of torch.optim.{theirs.name}" if theirs else "none of torch.optim"
         raise CheckpointError(
             f"The checkpoint is not of {rule}, which reads "
-            f"{f'those of torch.optim.{twin.name}' if twin else 'none of torch.optim'}; this group "
+            f"{readable}; this group "
             f"has {sorted(group.keys() - {'params'})}."
         )
     for option in ("amsgrad", "maximize"):  # a user's rule may bear a built-in one's name
@@ -75,51 +80,55 @@ def translate_group(rule: str, ours: dict[str, Any], group: dict[str, Any]) -> d
         if group["weight_decay"]:
             raise CheckpointError(f"The checkpoint decouples its weight decay; {rule} does not.")
     absent = {key: False for key in ("maximize", "decoupled_weight_decay") if key in ours}
-    return absent | group | dict(twin.implied) | _IMPOSED.get(rule, {})
+    return absent | group | dict(theirs.implied) | _IMPOSED.get(rule, {})
 
 
-def crossed(recipe: Recipe, saved_rule: str) -> dict[str, Any] | None:
-    """What a class sets in a group of another class's checkpoint, if its twin would take that."""
-    is_shared = bool(recipe.state_names) and TWINS.get(saved_rule) is TWINS.get(recipe.name, ())
-    return _IMPOSED.get(recipe.name, {}) if is_shared else None
+def crossed(config: RuleConfig, saved_rule: str) -> dict[str, Any] | None:
+    """What a class sets in a group of another class's checkpoint, if torch's would take that."""
+    is_shared = bool(config.state_names) and TORCH_OPTIMIZERS.get(
+        saved_rule
+    ) is TORCH_OPTIMIZERS.get(config.name, ())
+    return _IMPOSED.get(config.name, {}) if is_shared else None
 
 
-def is_unmade(recipe: Recipe, name: str, value: Any) -> bool:
+def is_unmade(config: RuleConfig, name: str, value: Any) -> bool:
     """Whether a saved state says that its first step is still to come, as in torch's SGD."""
-    return value is None and recipe.name == "sgd" and name in ("trace", "momentum_buffer")
+    return value is None and config.name == "sgd" and name in ("trace", "momentum_buffer")
 
 
-def for_twin(
-    recipe: Recipe, group: Mapping[str, Any], made: Mapping[str, Any], state: dict[str, Any]
+def for_torch(
+    config: RuleConfig, group: Mapping[str, Any], made: Mapping[str, Any], state: dict[str, Any]
 ) -> dict[str, Any]:
     """A state for saving, of which the optimizer has `made` a part, as torch's SGD must see it.
 
     That takes a missing buffer for a new one, and dampens the gradient that enters any other.
     """
-    if recipe.name != "sgd":
+    if config.name != "sgd":
         return state
-    name = recipe.state_names.get("trace", "trace")
+    name = config.state_names.get("trace", "trace")
     forms = [
         key for key in state if key == name or (parse(key).name == "trace" and parse(key).part)
     ]
     if forms and group.get("dampening") and not any(key in made for key in forms):
         return {key: value for key, value in state.items() if key not in forms} | {name: None}
-    if forms and name not in forms and recipe.state_names:  # it cannot step with this one
+    if forms and name not in forms and config.state_names:  # it cannot step with this one
         return state | {name: torch.empty(0, device="cpu")}
     return state
 
 
 def is_preset(state: Mapping[str, Any]) -> bool:
     """Whether state with no step has been filled: by hand, or by torch's SGD, which counts none."""
-    names = {name for twin in TWINS.values() for name in twin.state_names.values()}
+    names = {name for theirs in TORCH_OPTIMIZERS.values() for name in theirs.state_names.values()}
     tensors = [state[name] for name in sorted(names & state.keys())]
     return any(torch.is_tensor(own) and not own.is_meta and bool(own.any()) for own in tensors)
 
 
-def translate_state(recipe: Recipe, state: Mapping[str, Any], is_torchs: bool) -> dict[str, Any]:
-    """A parameter's saved state, under the names that this recipe stores it by.
+def translate_state(
+    config: RuleConfig, state: Mapping[str, Any], is_torchs: bool
+) -> dict[str, Any]:
+    """A parameter's saved state, under the names that this config stores it by.
 
-    A built-in rule takes its own names or its twin's, under which `oc.optim` saves.
+    A built-in rule takes its own names or torch's, under which `oc.optim` saves.
     """
     if is_torchs and "momentum_buffer" in state and "step" not in state:
         # SGD and Muon count nothing; a buffer shows that they have started.
@@ -129,10 +138,10 @@ def translate_state(recipe: Recipe, state: Mapping[str, Any], is_torchs: bool) -
         and str(StateName("trace", SCALES)) in state
     ):
         state = {k: v for k, v in state.items() if v is not buffer or buffer.numel()}
-    is_built_in = recipe.function.__module__.startswith("opake_compile.optimizers.")
-    if recipe.name in TWINS and (is_torchs or is_built_in):
-        state = renamed(state, inverse(TWINS[recipe.name].state_names))
-    return renamed(state, recipe.state_names)
+    is_built_in = config.function.__module__.startswith("opake_compile.optimizers.")
+    if config.name in TORCH_OPTIMIZERS and (is_torchs or is_built_in):
+        state = renamed(state, inverse(TORCH_OPTIMIZERS[config.name].state_names))
+    return renamed(state, config.state_names)
 
 
 def inverse(names: Mapping[str, str]) -> dict[str, str]:

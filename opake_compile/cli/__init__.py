@@ -15,7 +15,7 @@ import opake_compile as oc
 from opake_compile.cli import check, inputs
 from opake_compile.cli.models import MODELS
 from opake_compile.errors import UnfitLeaf
-from opake_compile.fronts.trees import listing
+from opake_compile.frontend.trees import listing
 from opake_compile.report.spelling import ERRORS
 from opake_compile.report.symbols import gist
 

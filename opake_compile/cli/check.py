@@ -14,7 +14,7 @@ from opake_compile.graph.equations import Printer
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves
-from opake_compile.tracing.recipe import Hypers
+from opake_compile.tracing.config import GroupValues
 from opake_compile.tracing.tracer import first_step, trace
 
 _SHAPES = {"bias": (7,), "small": (5, 7), "twin": (5, 7), "large": (150, 256)}
@@ -24,7 +24,7 @@ Params = dict[str, torch.Tensor]
 
 def _random(shapes: Any, seed: int, opt: Any = None) -> Params:
     generator = torch.Generator().manual_seed(seed)
-    lead = opt.recipe.options.vmap_shape if opt else ()
+    lead = opt.config.options.vmap_shape if opt else ()
     return {
         k: torch.randn(lead + s, dtype=torch.float64, generator=generator)
         for k, s in shapes.items()
@@ -64,9 +64,9 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
     for seed in range(3):  # steady, large gradients make a coefficient that depends on them stable
         grads = {name: 1000 + grad for name, grad in _random(shapes, seed, opt).items()}
         _, state = opt.update(grads, state, params=params, noise_stddev=0.0)
-    engine = Engine(opt.recipe)
+    engine = Engine(opt.config)
     leaves = Leaves(list(params), [0] * len(params), list(params.values()))
-    programs = engine.leaf_programs(leaves, engine.resolve([opt.recipe.defaults], 0))
+    programs = engine.leaf_programs(leaves, engine.resolve([opt.config.defaults], 0))
     tracked = {n: s.variance_of for *_, p in programs for n, s in p.slots.items() if s.variance_of}
 
     def mean(new: Any, name: str) -> float:
@@ -97,7 +97,7 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
 
 
 def _late_branches(
-    compiled: Any, eager: Any, shapes: Any, graphs: list[RuleGraph], hypers: Hypers
+    compiled: Any, eager: Any, shapes: Any, graphs: list[RuleGraph], hypers: GroupValues
 ) -> tuple[bool | None, str]:
     """Set the counts forward, to take each side of a test of the step that comes later."""
     firsts = [(graph, first_step(graph, hypers, _LAST_STEP)) for graph in graphs]
@@ -121,10 +121,10 @@ def _late_branches(
 def run(rule: str, options: dict[str, Any]) -> bool:
     """Print the result of each test, and give whether all passed."""
     opt = inputs.optimizer(rule, options)
-    shapes, recipe = inputs.fitting(opt, _SHAPES), opt.recipe
-    target = recipe.target()
-    hypers = recipe.resolve(recipe.defaults, 0)
-    graphs = [graph for shape in shapes.values() for graph in trace(recipe, hypers, shape, target)]
+    shapes, config = inputs.fitting(opt, _SHAPES), opt.config
+    target = config.target()
+    hypers = config.resolve(config.defaults, 0)
+    graphs = [graph for shape in shapes.values() for graph in trace(config, hypers, shape, target)]
     honoured = {option for graph in graphs for option in graph.honoured}
     if "key" in honoured:
         options = {"key": 0} | options  # so that two runs draw the same noise

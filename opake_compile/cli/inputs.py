@@ -92,11 +92,11 @@ def options(words: Sequence[str]) -> dict[str, Any]:
 
 def fitting(opt: Any, shapes: Shapes) -> Shapes:
     """The shapes that a rule does not refuse with `oc.require`. It is an error if there is none."""
-    recipe, refusals = opt.recipe, {}
-    hypers, target = recipe.resolve(recipe.defaults, 0), recipe.target()
+    config, refusals = opt.config, {}
+    hypers, target = config.resolve(config.defaults, 0), config.target()
     for shape in dict.fromkeys(shapes.values()):
         try:
-            trace(recipe, hypers, shape, target)
+            trace(config, hypers, shape, target)
         except UnfitLeaf as error:
             refusals[shape] = error
     if result := {name: shape for name, shape in shapes.items() if shape not in refusals}:

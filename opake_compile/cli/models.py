@@ -35,13 +35,13 @@ def resnet50() -> Shapes:
     for stage, blocks in enumerate((3, 4, 6, 3)):
         width = 64 << stage
         for block in range(blocks):
-            at = f"layer{stage + 1}.{block}"
+            i = f"layer{stage + 1}.{block}"
             convs = [(width, fan_in, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
             for number, shape in enumerate(convs, start=1):
-                shapes |= {f"{at}.conv{number}.weight": shape} | _norm(f"{at}.bn{number}", shape[0])
+                shapes |= {f"{i}.conv{number}.weight": shape} | _norm(f"{i}.bn{number}", shape[0])
             if block == 0:
-                shapes[f"{at}.downsample.0.weight"] = (4 * width, fan_in, 1, 1)
-                shapes |= _norm(f"{at}.downsample.1", 4 * width)
+                shapes[f"{i}.downsample.0.weight"] = (4 * width, fan_in, 1, 1)
+                shapes |= _norm(f"{i}.downsample.1", 4 * width)
             fan_in = 4 * width
     return shapes | {"fc.weight": (1000, fan_in), "fc.bias": (1000,)}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from opake_compile._torch.clipping.joint import size_hint
-from opake_compile._torch.clipping.vmap import Outside, is_batched
+from opake_compile._torch.clipping.vmap import SuspendVmap, is_batched
 from opake_compile.errors import NotCaptured
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ def _folded(op: Any, axes: int, layout: Any = None) -> Callable[..., Any]:
         if not rows or any(is_batched(given[key]) for key in given if key not in rows):
             return op(*args, **kwargs)
         size = max(given[key].shape[0] for key in rows)
-        with Outside() as outside:
+        with SuspendVmap() as outside:
             for key in rows:
                 value = outside.stacked(given[key])
                 if value.shape[1] != size:
@@ -45,7 +45,7 @@ def _folded(op: Any, axes: int, layout: Any = None) -> Callable[..., Any]:
                 given[key] = (
                     value.contiguous(memory_format=layout) if layout and value.is_cpu else value
                 )
-            result = op(*[given.pop(at) for at in range(len(args))], **given)
+            result = op(*[given.pop(i) for i in range(len(args))], **given)
 
             def apart(value: Any) -> Any:
                 is_folded = has_rows(value)
@@ -63,13 +63,13 @@ def _addmm(bias: Tensor, rows: Tensor, weight: Tensor) -> Any:
     """`vmap` would add the bias in a pass of its own."""
     if is_batched(bias) or is_batched(weight) or not is_batched(rows):
         return torch.addmm(bias, rows, weight)
-    with Outside() as outside:
+    with SuspendVmap() as outside:
         return outside.each(torch.nn.functional.linear(outside.stacked(rows), weight.T, bias))
 
 
 def _nll_loss(scores: Tensor, labels: Tensor, _: None, reduction: int, ignored: int) -> Any:
     """`vmap`'s own rule is written in Python, and takes longer than a small model."""
-    with Outside() as outside:
+    with SuspendVmap() as outside:
         scores, labels = outside.stacked(scores), outside.stacked(labels)
         losses = aten.nll_loss_forward.default(
             scores.flatten(0, 1), labels.flatten(), None, 0, ignored
@@ -90,7 +90,7 @@ def _cross_entropy_backward(
     count: Tensor,
 ) -> Tensor:
     """`(softmax − one-hot)·grad`, with no one-hot tensor of the scores' size."""
-    with Outside() as outside:
+    with SuspendVmap() as outside:
         grad, scores, labels = map(outside.stacked, (grad, scores, labels))
         grad = grad / outside.stacked(count) if reduction == _MEAN else grad
         counts = labels != ignored
@@ -111,7 +111,7 @@ def _copy(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(like).expand(like.shape)
 
 
-def _in_traced_layout(base: Tensor, strides: Sequence[int], outside: Outside) -> Tensor:
+def _in_traced_layout(base: Tensor, strides: Sequence[int], outside: SuspendVmap) -> Tensor:
     """A copy in which each record's elements lie as they did in the trace."""
     stacked = outside.stacked(base)
     return stacked.new_empty_strided(stacked.shape, (base.numel(), *strides)).copy_(stacked)
@@ -122,12 +122,12 @@ def _window(memory: Tensor, size: Any, stride: Any, offset: int | None = None) -
 
 
 def _as_strided(strides: Sequence[int], base: Tensor, *view: Any) -> Tensor:
-    with Outside() as outside:
+    with SuspendVmap() as outside:
         return outside.each(_window(_in_traced_layout(base, strides, outside), *view))
 
 
 def _as_strided_scatter(strides: Sequence[int], base: Tensor, source: Tensor, *view: Any) -> Tensor:
-    with Outside() as outside:
+    with SuspendVmap() as outside:
         memory = _in_traced_layout(base, strides, outside)
         _window(memory, *view).copy_(outside.stacked(source))
         return outside.each(memory)
@@ -160,7 +160,7 @@ def _each_its_own(op: Any) -> Callable[..., Any]:
     """On a tensor that all records share, a random operation would draw once for them all."""
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        with Outside() as outside:
+        with SuspendVmap() as outside:
             given = [outside.stacked(x).contiguous() if torch.is_tensor(x) else x for x in args]
             if op in _FILLS:
                 return outside.each(op(*given, **kwargs))
@@ -171,7 +171,7 @@ def _each_its_own(op: Any) -> Callable[..., Any]:
 
 
 def _assert(condition: Tensor, message: str) -> None:
-    with Outside() as outside:
+    with SuspendVmap() as outside:
         aten._assert_async.msg(outside.stacked(condition).all(), message)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from opake_compile import _torch
 from opake_compile.clipping import models, records
 from opake_compile.clipping.sums import Bound, Sums
-from opake_compile.fronts.parameters import trained
-from opake_compile.fronts.private import ClippedPytree
-from opake_compile.fronts.trees import Tree
+from opake_compile.frontend.parameters import trained
+from opake_compile.frontend.private import ClippedPytree
+from opake_compile.frontend.trees import Tree
 from opake_compile.privacy import checks
 
 
@@ -64,14 +64,14 @@ def clipped_grad(
 def _with_leaves_of_its_own(tree: Tree, model: Any) -> tuple[Any, dict[str, Tensor]]:
     """The tree with its trained tensors as parameters, which functional code often detaches."""
     leaves = tree.flatten(model, "parameters")
-    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     own: dict[int, Tensor] = {}
     params = {}
-    for at in (places[n] for n in trained([leaves[at] for at in places])):
-        leaf = leaves[at]
+    for i in (places[n] for n in trained([leaves[i] for i in places])):
+        leaf = leaves[i]
         if id(leaf) not in own:  # a tied one has its sum under its first name
             is_ready = isinstance(leaf, nn.Parameter) and leaf.requires_grad
-            own[id(leaf)] = params[tree.names[at]] = (
+            own[id(leaf)] = params[tree.names[i]] = (
                 leaf if is_ready else nn.Parameter(leaf.detach())
             )
     models.check_parameters(params)

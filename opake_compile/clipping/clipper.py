@@ -19,7 +19,7 @@ from opake_compile import _torch
 from opake_compile._torch.clipping import dynamo
 from opake_compile.clipping import factors, memory, randomness, summary
 from opake_compile.clipping.definition import Isolation, Loss, refuse_write
-from opake_compile.clipping.program import Program
+from opake_compile.clipping.program import CompiledLoss
 from opake_compile.clipping.records import Group
 from opake_compile.clipping.sums import Bound, Sums
 from opake_compile.errors import NotCaptured
@@ -30,14 +30,14 @@ _FEWEST_FOR_A_HINT = 8
 
 
 @dataclass
-class _Call:
+class _Microbatch:
     """Records that run together.
 
     Attributes:
         stacks: For each input that comes from the records, by its place, their stacked values.
     """
 
-    program: Program
+    program: CompiledLoss
     inputs: Sequence[Any]
     stacks: dict[int, list[Tensor]]
     count: int
@@ -54,16 +54,16 @@ class Clipper:
     def __init__(self, loss: Loss, physical_batch_size: int | None) -> None:
         self.loss, self.physical_batch_size = loss, physical_batch_size
         self.failure: NotCaptured | None = None
-        self.programs: dict[Program, dict[int, int]] = {}
+        self.programs: dict[CompiledLoss, dict[int, int]] = {}
         self._capture = dynamo.Capture(loss, self._compile)
         self._cleared, self._said = set[str](), set[str]()
 
-    def _compile(self, captured: torch.fx.GraphModule, inputs: Sequence[Any]) -> Program:
+    def _compile(self, captured: torch.fx.GraphModule, inputs: Sequence[Any]) -> CompiledLoss:
         message = f"Compiling the loss {getattr(self.loss, '__name__', '')} for per-record clipping"
         _log.info(message)
         if len(captured.graph.nodes) > 200 and not _log.isEnabledFor(logging.INFO):
             print(f"opake_compile: {message}...", file=sys.stderr, flush=True)
-        return Program(captured, inputs)
+        return CompiledLoss(captured, inputs)
 
     def _say_once(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -116,32 +116,32 @@ class Clipper:
 
     def _calls(
         self, model: Any, params: Mapping[str, Tensor], groups: Sequence[Group]
-    ) -> list[_Call]:
+    ) -> list[_Microbatch]:
         """Each group's program and inputs. Those that differ in nothing that is read are joined."""
         for name, param in params.items():
             if _torch.has_gradient_hooks(param):
                 raise NotCaptured(f"{name!r} has a hook on its gradient")
-        joined: dict[Hashable, _Call] = {}
+        joined: dict[Hashable, _Microbatch] = {}
         varying = _varying_axes(groups)
         for group in groups:
             tensors = group.copy_of(0)
-            for at, axes in varying.items():
-                dynamo.let_vary(tensors[at], axes)
+            for i, axes in varying.items():
+                dynamo.let_vary(tensors[i], axes)
             with torch.enable_grad():
                 program, inputs = self._capture.enter(model, group.filled(tensors))
             stacked = dict(zip(map(id, tensors), group.tensors, strict=True))
-            stacks = {at: stacked[id(x)] for at, x in enumerate(inputs) if id(x) in stacked}
+            stacks = {i: stacked[id(x)] for i, x in enumerate(inputs) if id(x) in stacked}
             if not program.is_checked:
                 self._check(model, group, program, inputs, stacks)
             # Inputs are kept alive in the call, so no other object can come to have their ids.
             key = len(groups) > 1 and tuple(
-                (x.shape,) if at in stacks else id(x) if isinstance(x, Tensor) else (x,)
-                for at, x in enumerate(inputs)
+                (x.shape,) if i in stacks else id(x) if isinstance(x, Tensor) else (x,)
+                for i, x in enumerate(inputs)
             )
-            call = joined.setdefault((program, key), _Call(program, inputs, {}, 0))
+            call = joined.setdefault((program, key), _Microbatch(program, inputs, {}, 0))
             call.count += group.count
-            for at, tensor in stacks.items():
-                call.stacks.setdefault(at, []).append(tensor)
+            for i, tensor in stacks.items():
+                call.stacks.setdefault(i, []).append(tensor)
         records = sum(group.count for group in groups)
         if records >= _FEWEST_FOR_A_HINT and 2 * len(joined) > records:
             self._say_once(
@@ -155,7 +155,7 @@ class Clipper:
         self,
         model: Any,
         group: Group,
-        program: Program,
+        program: CompiledLoss,
         inputs: Sequence[Any],
         stacks: Mapping[int, Tensor],
     ) -> None:
@@ -167,8 +167,8 @@ class Clipper:
             before = randomness.fingerprint(others)
             with isolation.loss_of(group, 0):
                 draws = randomness.fingerprint(others) != before
-        for at in set(program.written) - stacks.keys():
-            known = (name for name, t, _, _ in isolation.snapshot.tensors if t is inputs[at])
+        for i in set(program.written) - stacks.keys():
+            known = (name for name, t, _, _ in isolation.snapshot.tensors if t is inputs[i])
             raise refuse_write(next(map(repr, known), "a tensor from outside the model"))
         for name in isolation.dropped:
             self._say_once(
@@ -178,26 +178,24 @@ class Clipper:
             )
         if draws:
             raise NotCaptured("it draws from Python's or NumPy's generator, and not from torch's")
-        followed = [inputs[at] for at in program.terms]
+        followed = [inputs[i] for i in program.terms]
         if len(set(map(id, followed))) < len(followed) or not all(x.is_leaf for x in followed):
             raise NotCaptured("it uses a tensor that was computed from a parameter beforehand")
         program.is_checked = True
 
     def _by_graph(
-        self, calls: Sequence[_Call], params: Mapping[str, Tensor], sums: Sums
+        self, calls: Sequence[_Microbatch], params: Mapping[str, Tensor], sums: Sums
     ) -> list[Tensor]:
-        places = {id(param): at for at, param in enumerate(params.values())}
+        places = {id(param): i for i, param in enumerate(params.values())}
         losses, held = [], 0.0
         for call in calls:
             program, inputs = call.program, list(call.inputs)
-            trained = {
-                at: places[id(inputs[at])] for at in program.terms if id(inputs[at]) in places
-            }
+            trained = {i: places[id(inputs[i])] for i in program.terms if id(inputs[i]) in places}
             self.programs[program] = trained
             most = self.physical_batch_size or max(
                 1, memory.budget(sums.buffers[0].device) // program.footprint.of(inputs)
             )
-            stacks = {at: t[0] if len(t) == 1 else torch.cat(t) for at, t in call.stacks.items()}
+            stacks = {i: t[0] if len(t) == 1 else torch.cat(t) for i, t in call.stacks.items()}
             pieces = -(-call.count // most)
             for piece in range(pieces):
                 start, end = (call.count * n // pieces for n in (piece, piece + 1))
@@ -205,10 +203,10 @@ class Clipper:
                     sums.flush()
                     held = 0.0
                 held += (end - start) / most
-                for at, tensor in stacks.items():
-                    inputs[at] = tensor if pieces == 1 else tensor[start:end]
+                for i, tensor in stacks.items():
+                    inputs[i] = tensor if pieces == 1 else tensor[start:end]
                 some, found = program.run(inputs, stacks, end - start)
-                found = {trained[at]: each for at, each in found.items() if at in trained}
+                found = {trained[i]: each for i, each in found.items() if i in trained}
                 sums.add(found)
                 losses.append(some)
         sums.finish()
@@ -223,8 +221,8 @@ class Clipper:
     ) -> list[Tensor]:
         losses, tensors = [], list(params.values())
         for group in groups:
-            for at in range(group.count):
-                with isolation.loss_of(group, at) as loss, _torch.without_autocast():
+            for i in range(group.count):
+                with isolation.loss_of(group, i) as loss, _torch.without_autocast():
                     losses.append(loss.detach().reshape(1))
                     if not loss.requires_grad:
                         continue
@@ -245,7 +243,7 @@ class Clipper:
             line = self._line(self.failure) if self.failure else ""
             return summary.by_definition(params, bound, line)
         terms = [
-            {place: program.terms[at] for at, place in trained.items()}
+            {place: program.terms[i] for i, place in trained.items()}
             for program, trained in self.programs.items()
         ]
         looped = sorted({op for program in self.programs for op in program.looped})
@@ -272,7 +270,7 @@ class Clipper:
 
 def _depth_of_the_caller() -> int:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((at for at, file in enumerate(files, 1) if not file.startswith(_LIBRARIES)), 1)
+    return next((i for i, file in enumerate(files, 1) if not file.startswith(_LIBRARIES)), 1)
 
 
 def _varying_axes(groups: Sequence[Group]) -> dict[int, list[int]]:
@@ -281,6 +279,6 @@ def _varying_axes(groups: Sequence[Group]) -> dict[int, list[int]]:
         return {}
     shapes = zip(*([t.shape[1:] for t in group.tensors] for group in groups), strict=True)
     return {
-        at: [axis for axis, sizes in enumerate(zip(*each, strict=True)) if len(set(sizes)) > 1]
-        for at, each in enumerate(shapes)
+        i: [axis for axis, sizes in enumerate(zip(*each, strict=True)) if len(set(sizes)) > 1]
+        for i, each in enumerate(shapes)
     }

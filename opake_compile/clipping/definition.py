@@ -32,7 +32,7 @@ def refuse_write(name: str) -> ConfigurationError:
     )
 
 
-class _Pass:
+class _Monitor:
     """Refuses an operation that breaks the bound, and follows what depends on the record."""
 
     def __init__(self, record: list[Tensor], snapshot: Snapshot) -> None:
@@ -109,19 +109,19 @@ class Isolation:
             self.snapshot.add_alone(item)
 
     @contextlib.contextmanager
-    def loss_of(self, group: Group, at: int) -> Iterator[Tensor]:
+    def loss_of(self, group: Group, i: int) -> Iterator[Tensor]:
         """A record's loss. The model stays as the pass left it until the block ends."""
         leaves = [t for _, t, _, _ in self.snapshot.tensors if t.requires_grad and t.is_leaf]
         grads = [leaf.grad for leaf in leaves]
         try:
             for leaf in leaves:  # a backward pass inside the loss would leave its record there
                 leaf.grad = None
-            value, seen = self._forward(group, at)
+            value, seen = self._forward(group, i)
             yield value
             changes = [c for c in self.snapshot.changes() if c.name not in self._cleared]
             self.dropped = [change.name for change in changes if change.section == OUTSIDE]
             if changes:
-                self._check_unread(changes, seen, functools.partial(self._forward, group, at))
+                self._check_unread(changes, seen, functools.partial(self._forward, group, i))
         finally:
             written = self.snapshot.restore()
             for leaf, grad in zip(leaves, grads, strict=True):
@@ -129,9 +129,9 @@ class Isolation:
         if written:
             raise refuse_write(repr(written[0]))
 
-    def _forward(self, group: Group, at: int) -> tuple[Tensor, _Pass]:
-        tensors = group.copy_of(at)
-        seen = _Pass(tensors, self.snapshot)
+    def _forward(self, group: Group, i: int) -> tuple[Tensor, _Monitor]:
+        tensors = group.copy_of(i)
+        seen = _Monitor(tensors, self.snapshot)
         with torch.enable_grad(), Observer(seen.before, seen.after):
             value = self._loss(self._model, group.filled(tensors))
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
@@ -148,7 +148,9 @@ class Isolation:
             )
         return value, seen
 
-    def _check_unread(self, changes: list[Change], seen: _Pass, again: Callable[[], Any]) -> None:
+    def _check_unread(
+        self, changes: list[Change], seen: _Monitor, again: Callable[[], Any]
+    ) -> None:
         """Putting a value back keeps the bound, but is wrong if the next pass would have used it.
 
         So the record runs again, on what it left. What came from its values must go unused, and

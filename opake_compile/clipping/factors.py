@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opake_compile.passes.factor_gradients import Kind, Term
+from opake_compile.passes.factor_gradients import Term, TermKind
 
 _FLOPS_FOR_A_FLOAT = 64  # what a matmul does while one element is written and read again
 
@@ -42,7 +42,7 @@ class Gradients(NamedTuple):
 def most_rows_for_gram(terms: Sequence[Term]) -> int:
     """With more rows than this, the factors or their Gram matrices cost more than the gradient."""
     m, n = terms[0].matrix
-    if all(term.kind == Kind.LOOKUP for term in terms):
+    if all(term.kind == TermKind.LOOKUP for term in terms):
         return min(m, math.isqrt(m * min(n, _FLOPS_FOR_A_FLOAT)))
     return m * n // max(m + n, 1)
 
@@ -73,10 +73,10 @@ def of_dense(gradients: Tensor) -> Gradients:
 
 def of_terms(terms: Sequence[Term], dtype: torch.dtype, device: torch.device) -> Gradients:
     """From terms whose operands are tensors, with the records as their first axis."""
-    if terms[0].kind == Kind.DENSE:
+    if terms[0].kind == TermKind.DENSE:
         return of_dense(terms[0].operands[0].to(device, dtype))
     matrix, most = terms[0].matrix, most_rows_for_gram(terms)
-    if len(terms) == 1 and terms[0].kind == Kind.CONVOLUTION:
+    if len(terms) == 1 and terms[0].kind == TermKind.CONVOLUTION:
         if terms[0].operands[0][0].numel() > most * matrix[0]:
             return of_dense(_filters(terms[0]).to(device, dtype))
     parts = [_factors(term, dtype, device) for term in terms]
@@ -101,14 +101,14 @@ def _filters(term: Term) -> Tensor:
 def _factors(term: Term, dtype: torch.dtype, device: torch.device) -> Factors:
     first, second = term.operands
     records, second = len(second), second.to(device, dtype)
-    if term.kind == Kind.LOOKUP:
+    if term.kind == TermKind.LOOKUP:
         indices = first.reshape(records, -1).to(device, torch.int64) % term.matrix[0]
         rows, (padding,) = second.reshape(*indices.shape, term.matrix[1]), term.options
         if padding >= 0:
             rows = rows.masked_fill((indices == padding).unsqueeze(2), 0)
         return Factors(indices, rows)
     first = first.to(device, dtype)
-    if term.kind == Kind.CONVOLUTION:
+    if term.kind == TermKind.CONVOLUTION:
         left = first.movedim(2, 1).reshape(records, term.matrix[0], -1)
         return Factors(left.mT, _windows(second, *term.options))
     left, right = first.flatten(1, -2).mT, second.flatten(1, -2)

@@ -115,7 +115,7 @@ class Records(Dataset[Any]):
         """These records, with any random transform drawing from the seed."""
         data: Any = self.dataset
         while type(data) is Subset:
-            indices = [int(data.indices[at]) for at in indices]
+            indices = [int(data.indices[i]) for i in indices]
             data = data.dataset
         if type(data) is TensorDataset and self._collate is default_collate:
             chosen = torch.as_tensor(indices, dtype=torch.int64, device="cpu")

@@ -16,11 +16,11 @@ from opake_compile.clipping import models
 from opake_compile.clipping.optimizer import NEW_LOOP, PrivateOptimizer
 from opake_compile.clipping.sums import Bound
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts.functional import Transformation
+from opake_compile.frontend.functional import Transformation
 from opake_compile.privacy import checks, plans
 from opake_compile.privacy.mechanisms import Mechanism
+from opake_compile.tracing.config import MARK_OPTIONS
 from opake_compile.tracing.options import OPTION_DEFAULTS
-from opake_compile.tracing.recipe import MARK_OPTIONS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -90,9 +90,9 @@ def make_private(
         ranks=ranks,
     )
     clipper = models.clipper_for(loss, physical_batch_size)
-    options = opt.recipe.options
+    options = opt.config.options
     options = options.changed(privacy=plan, key=options.key if key is None else key)
-    rule = Transformation(replace(opt.recipe, options=options), opt._remake, opt.labelling)
+    rule = Transformation(replace(opt.config, options=options), opt._remake, opt.labelling)
     given = groups if opt.labelling is None else bare
     data = loaders.Records(loader)
     optimizer = PrivateOptimizer(rule, given, bare, trained, clipper, bound, data)
@@ -119,5 +119,5 @@ def _check_arguments(model: object, opt: Any, loss: object, unknown: dict[str, A
             "make_private's second argument is a rule that was called, such as "
             f"oc.optimizers.adamw(lr=1e-3); got a {type(opt).__name__}."
         )
-    if opt.recipe.options.privacy is not None:
+    if opt.config.options.privacy is not None:
         raise ConfigurationError("make_private makes the plan itself. Drop privacy= from the rule.")

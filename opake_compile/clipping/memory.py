@@ -36,8 +36,8 @@ class Footprint:
         nodes = list(graph.nodes)
         inputs = graph.find_nodes(op="placeholder")
         self._symbols = {
-            value.node.expr: at
-            for at, node in enumerate(inputs)
+            value.node.expr: i
+            for i, node in enumerate(inputs)
             if isinstance(value := node.meta.get("val"), SymInt)
         }
         # For each storage: its bytes, and the places of the first and last node that need it.
@@ -55,7 +55,7 @@ class Footprint:
 
     def of(self, inputs: Sequence[Any]) -> int:
         """The bytes for a record with these inputs."""
-        key = tuple(int(inputs[at]) for at in self._symbols.values())
+        key = tuple(int(inputs[i]) for i in self._symbols.values())
         if key not in self._known:
             values = dict(zip(self._symbols, key, strict=True))
             sizes = {size: _evaluated(size, values) for size in {span[0] for span in self._spans}}

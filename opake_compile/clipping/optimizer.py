@@ -13,10 +13,10 @@ from opake_compile import _torch
 from opake_compile.clipping import loader, models, summary
 from opake_compile.clipping.sums import Bound, Sums, wide_dtype
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts import gradients, private
-from opake_compile.fronts.functional import Transformation
-from opake_compile.fronts.groups import TRAINING
-from opake_compile.fronts.in_place import CompiledOptimizer
+from opake_compile.frontend import gradients, private
+from opake_compile.frontend.functional import Transformation
+from opake_compile.inplace.groups import TRAINING
+from opake_compile.inplace.optimizer import CompiledOptimizer
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.privacy.plans import Plan
 
@@ -134,8 +134,8 @@ class PrivateOptimizer(CompiledOptimizer):
         assert losses is not None
         self._run.hand_over()
         grads = dict(zip(self._trained, sums.totals, strict=True))
-        claim = private.Claim(self._run, self._bound.total / size, is_ours=True)
-        self._step(gradients.Streams(grads, None, None), claim)
+        sensitivity = private.Sensitivity(self._run, self._bound.total / size, is_ours=True)
+        self._step(gradients.Streams(grads, None, None), sensitivity)
         return losses.nan_to_num(nan, nan, nan).nanmean() if len(losses) else losses.sum()
 
     def _sums_for_step(self) -> Sums:

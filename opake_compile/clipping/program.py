@@ -24,7 +24,7 @@ _COPIES = (aten.detach.default, aten.alias.default, aten.clone.default)
 _RESHAPES = (aten.reshape.default, aten.expand.default, aten.sum.dim_IntList)
 
 
-class Program:
+class CompiledLoss:
     """The forward and backward pass of one record, which runs on many under `vmap`.
 
     Attributes:
@@ -42,12 +42,12 @@ class Program:
         _simplify(graph)
         output = graph.output_node()
         loss, *gradients = list[Any](output.args[0])  # type: ignore[arg-type]
-        found = {at: factor_gradient(node) for at, node in enumerate(gradients) if node is not None}
-        self.terms = {at: [t._replace(operands=()) for t in terms] for at, terms in found.items()}
+        found = {i: factor_gradient(node) for i, node in enumerate(gradients) if node is not None}
+        self.terms = {i: [t._replace(operands=()) for t in terms] for i, terms in found.items()}
         results = []
-        for at, terms in found.items():
+        for i, terms in found.items():
             operands = [node for term in terms for node in term.operands]
-            measure = _measurer(terms, wide_dtype(inputs[at]), inputs[at].device)
+            measure = _measurer(terms, wide_dtype(inputs[i]), inputs[i].device)
             # At once, while the factors are in the cache, and so that large ones can be freed.
             with graph.inserting_after(max(*operands, graph.find_nodes(op="placeholder")[-1])):
                 results.append(graph.call_function(measure, tuple(operands)))
@@ -77,7 +77,7 @@ class Program:
 
 
 def _stacked(value: Tensor) -> Tensor:
-    with vmap.Outside() as outside:
+    with vmap.SuspendVmap() as outside:
         return outside.stacked(value)
 
 
@@ -88,7 +88,7 @@ def _measurer(
     terms = [term._replace(operands=()) for term in terms]
 
     def measure(*operands: Tensor) -> Gradients:
-        with vmap.Outside() as outside, factors.full_precision():
+        with vmap.SuspendVmap() as outside, factors.full_precision():
             values = map(outside.stacked, operands)
             filled = [
                 term._replace(operands=tuple(next(values) for _ in range(count)))
@@ -104,7 +104,7 @@ def _prune(graph: Graph) -> None:
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or _asserts(node))
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         used = {user.args[1] for user in node.users if user.target is operator.getitem}
-        node.update_arg(10, [at in used for at in range(3)])
+        node.update_arg(10, [i in used for i in range(3)])
 
 
 def _simplify(graph: Graph) -> None:

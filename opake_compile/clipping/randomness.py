@@ -70,8 +70,8 @@ def seeded(seed: int, generators: Iterable[Any]) -> Iterator[None]:
     """Give each generator a seed of its own from this one, and put its state back afterwards."""
     states = [(g, _state_of(g)) for g in generators if not isinstance(g, random.SystemRandom)]
     try:
-        for at, (generator, _) in enumerate(states):
-            _seed(generator, (seed + at * 0x9E3779B97F4A7C15) % 2**63)
+        for i, (generator, _) in enumerate(states):
+            _seed(generator, (seed + i * 0x9E3779B97F4A7C15) % 2**63)
         yield
     finally:
         for generator, state in reversed(states):

@@ -17,10 +17,10 @@ _VALUES = (str, bytes, bool, int, float, type(None), torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Placeholder:
     """Stands in a template for the tensor at this place."""
 
-    at: int
+    index: int
 
 
 def _is_tensor(leaf: object) -> bool:
@@ -33,12 +33,12 @@ def _is_holder(node: object) -> bool:
         return False
     values = list(getattr(node, "__dict__", {}).values())
     values += [item for value in values if isinstance(value, dict) for item in value.values()]
-    return any(isinstance(value, (Tensor, _Slot)) for value in values)
+    return any(isinstance(value, (Tensor, _Placeholder)) for value in values)
 
 
 def mapped(function: Callable[[Any], Any], node: Any) -> Any:
     """A tree like this one, with new containers, of what the function makes of each leaf."""
-    if isinstance(node, (Tensor, _Slot)):
+    if isinstance(node, (Tensor, _Placeholder)):
         return function(node)
     if isinstance(node, (tuple, list)):
         items = [mapped(function, item) for item in node]
@@ -82,7 +82,7 @@ def _split(tree: Any) -> tuple[Any, list[Tensor]]:
         if not _is_tensor(leaf):
             return leaf
         tensors.append(leaf.detach())
-        return _Slot(len(tensors) - 1)
+        return _Placeholder(len(tensors) - 1)
 
     return mapped(slot, tree), tensors
 
@@ -97,11 +97,13 @@ class Group:
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         """A batch of one record with these tensors."""
-        return mapped(lambda x: tensors[x.at] if isinstance(x, _Slot) else x, self.template)
+        return mapped(
+            lambda x: tensors[x.index] if isinstance(x, _Placeholder) else x, self.template
+        )
 
-    def copy_of(self, at: int) -> list[Tensor]:
+    def copy_of(self, i: int) -> list[Tensor]:
         """One record's tensors, which share no memory with another's."""
-        return [t[at].clone(memory_format=torch.contiguous_format) for t in self.tensors]
+        return [t[i].clone(memory_format=torch.contiguous_format) for t in self.tensors]
 
     def changed(self, function: Callable[[Tensor], Tensor]) -> Group:
         """The same records, with the function applied to each stacked tensor."""

@@ -11,8 +11,8 @@ import logging
 import operator
 import sys
 import types
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ class _Attributes(MutableMapping[str, object]):
     def _found(self) -> dict[str, object]:
         if isinstance(owner := self._owner, type):
             return {name: v for name, v in vars(owner).items() if not name.startswith("__")}
-        return {name: getattr(owner, name) for name in _slots(type(owner)) if hasattr(owner, name)}
+        return {name: getattr(owner, name) for name in _slots(owner) if hasattr(owner, name)}
 
     def __getitem__(self, name: str) -> object:
         return vars(self._owner)[name] if isinstance(self._owner, type) else self._found()[name]
@@ -67,8 +67,12 @@ class _Attributes(MutableMapping[str, object]):
         return len(self._found())
 
 
+def _slots(owner: object) -> list[str]:
+    return _slots_of(cast(Hashable, type(owner)))
+
+
 @functools.lru_cache(1024)
-def _slots(kind: type) -> list[str]:
+def _slots_of(kind: type) -> list[str]:
     members = (item for base in kind.__mro__[:-1] for item in vars(base).items())
     return [name for name, m in members if inspect.ismemberdescriptor(m) and name[:2] != "__"]
 
@@ -176,14 +180,14 @@ class Snapshot:
             depth = _DEEPEST if isinstance(item, nn.Module) else depth - 1
             if depth >= 0 and not isinstance(item, _NOT_STATE):
                 self.add(getattr(item, "__dict__", None), name, depth)
-                self.add(_Attributes(item) if _slots(type(item)) else None, name, depth)
+                self.add(_Attributes(item) if _slots(item) else None, name, depth)
                 for kind in type(item).__mro__:
                     self.add(kind, depth=depth)
 
     def add_alone(self, item: Any) -> None:
         """Keep the items or attributes of any object, a Python module's globals too."""
         name = "" if isinstance(item, types.ModuleType) else f"<{type(item).__name__}>"
-        has_more = isinstance(item, type) or (_slots(type(item)) and not _is_a_librarys(type(item)))
+        has_more = isinstance(item, type) or (_slots(item) and not _is_a_librarys(type(item)))
         more = _Attributes(item) if has_more and id(item) not in self._seen else None
         for holder in (item, getattr(item, "__dict__", None), more):
             if isinstance(holder, (dict, _Attributes, types.CellType, *_SEQUENCES)):

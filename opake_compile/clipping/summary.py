@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opake_compile.clipping.factors import most_rows_for_gram
 from opake_compile.clipping.sums import Bound, wide_dtype
-from opake_compile.passes.factor_gradients import Kind, Term
+from opake_compile.passes.factor_gradients import Term, TermKind
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,14 @@ def captured(
 
     Where records take different paths through the model, the terms would tell which were drawn.
     """
-    kinds = [{at: {term.kind for term in own} for at, own in trace.items()} for trace in traces]
+    kinds = [{i: {term.kind for term in own} for i, own in trace.items()} for trace in traces]
     is_one_path = all(len(each) == len(params) and each == kinds[0] for each in kinds)
     parameters, each_row, each_record = [], 0, 0
-    for at, (name, param) in enumerate(params.items()):
-        own = traces[0][at] if is_one_path else ()
-        if own and own[0].kind != Kind.DENSE and (rows := most_rows_for_gram(own)):
+    for i, (name, param) in enumerate(params.items()):
+        own = traces[0][i] if is_one_path else ()
+        if own and own[0].kind != TermKind.DENSE and (rows := most_rows_for_gram(own)):
             norm, (m, n) = f"Gram up to {rows:,} row{'s' * (rows > 1)}, else dense", own[0].matrix
-            each_row += _bytes(param, n + m * any(term.kind != Kind.LOOKUP for term in own))
+            each_row += _bytes(param, n + m * any(term.kind != TermKind.LOOKUP for term in own))
         else:
             norm = "dense" if own else "Gram or dense, by the path that a record takes"
             each_record += _bytes(param)

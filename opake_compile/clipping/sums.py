@@ -102,14 +102,14 @@ class Sums:
         if not gradients:
             return
         with full_precision(), _torch.without_autocast():
-            for at, scales in zip(list(gradients), self._scales(gradients), strict=True):
-                parts, total = gradients.pop(at).parts, self._flat[at]
+            for i, scales in zip(list(gradients), self._scales(gradients), strict=True):
+                parts, total = gradients.pop(i).parts, self._flat[i]
                 scales = scales.to(total)
                 if isinstance(parts, Tensor):
                     rows = parts.reshape(len(scales), -1).nan_to_num(0, 0, 0)
-                    total.addmv_(rows.T, scales, beta=self._keeps(at))
+                    total.addmv_(rows.T, scales, beta=self._keeps(i))
                 else:
-                    self._held.setdefault(at, []).extend((part, scales) for part in parts)
+                    self._held.setdefault(i, []).extend((part, scales) for part in parts)
 
     def _scales(self, gradients: dict[int, Gradients]) -> Sequence[Tensor]:
         """For each parameter, each record's factor. It is 0 if its gradient is not finite."""
@@ -121,45 +121,45 @@ class Sums:
             return [scales.clamp_(max=1 / self._divisor).nan_to_num_(0)] * len(gradients)
         scales = squares.rsqrt_()
         rows = scales.unbind()
-        for at, row in zip(gradients, rows, strict=True):
-            row.mul_(self._bounds[at])
+        for i, row in zip(gradients, rows, strict=True):
+            row.mul_(self._bounds[i])
         scales.clamp_(max=1).div_(self._divisor).masked_fill_(~whole.isfinite(), 0)
         return rows
 
-    def _keeps(self, at: int) -> int:
+    def _keeps(self, i: int) -> int:
         """Whether a sum has begun, as the factor on what its memory holds."""
-        has_begun = at in self.reached
-        self.reached.add(at)
+        has_begun = i in self.reached
+        self.reached.add(i)
         return int(has_begun)
 
     def flush(self) -> None:
         """Multiply out the factors that are waiting, in one matmul for each weight."""
         with full_precision(), _torch.without_autocast():
             while self._held:
-                at, held = self._held.popitem()
+                i, held = self._held.popitem()
                 for is_lookup in (False, True):
                     if some := [pair for pair in held if pair[0].is_lookup == is_lookup]:
-                        self._add_factors(at, some)
+                        self._add_factors(i, some)
 
-    def _add_factors(self, at: int, held: list[tuple[Factors, Tensor]]) -> None:
+    def _add_factors(self, i: int, held: list[tuple[Factors, Tensor]]) -> None:
         parts = [part for part, _ in held]
         scales = [each.view(-1, 1, 1) for _, each in held]
         lefts, rights = zip(*parts, strict=True)
-        total = self._flat[at].view(-1, rights[0].shape[2])
+        total = self._flat[i].view(-1, rights[0].shape[2])
         if parts[0].is_lookup:
             indices = torch.cat([left.flatten() for left in lefts])
-            total = total if self._keeps(at) else total.zero_()
+            total = total if self._keeps(i) else total.zero_()
             total.index_add_(0, indices, _rows(rights, scales))
         elif lefts[0].shape[2] < rights[0].shape[2]:
-            total.addmm_(_rows(lefts, scales).T, _rows(rights), beta=self._keeps(at))
+            total.addmm_(_rows(lefts, scales).T, _rows(rights), beta=self._keeps(i))
         else:
-            total.addmm_(_rows(lefts).T, _rows(rights, scales), beta=self._keeps(at))
+            total.addmm_(_rows(lefts).T, _rows(rights, scales), beta=self._keeps(i))
 
     def finish(self) -> None:
         """Complete the sums, with zeros for a parameter that no record reached."""
         self.flush()
-        for at, total in enumerate(self.totals):
-            if at not in self.reached:
+        for i, total in enumerate(self.totals):
+            if i not in self.reached:
                 total.zero_()
 
 

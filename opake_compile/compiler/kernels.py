@@ -186,8 +186,8 @@ class Kernel:
             for given, node in zip(inputs, stage.inputs, strict=True)
         ]
         outputs = [
-            _output(node, bool(self._vmap_shape), self.operands[at].order, self.operands[at].dtype)
-            for node, at in zip(stage.outputs, self.destinations, strict=True)
+            _output(node, bool(self._vmap_shape), self.operands[i].order, self.operands[i].dtype)
+            for node, i in zip(stage.outputs, self.destinations, strict=True)
         ]
         # Called as a module, it would print its code on stderr at any error.
         self.compute = _function(stage.module.forward, inputs, outputs, program.opaque)
@@ -195,9 +195,9 @@ class Kernel:
 
     def _add(self, program: Program, source: Source, spec: Spec) -> int:
         """Give the number of a source's operand, which is added if it is new."""
-        for at, binding in enumerate(self.bindings):
+        for i, binding in enumerate(self.bindings):
             if binding.source == source:
-                return at
+                return i
         layout, lead, is_noise = (
             self._layout,
             spec.lead(self._vmap_shape),
@@ -245,8 +245,8 @@ class Kernel:
         if any(name in operand.dims[1:] for operand in self.operands):
             return None
         # Every chunk stores a result that does not run along the split, so none may read it.
-        for at in self.destinations:
-            if name not in self.operands[at].dims and at < self.inputs:
+        for i in self.destinations:
+            if name not in self.operands[i].dims and i < self.inputs:
                 return None
         return name if any(name in operand.dims for operand in self.operands) else None
 
@@ -308,7 +308,7 @@ class _Input(NamedTuple):
     dtype: torch.dtype | None
 
 
-class _Output(NamedTuple):
+class _Result(NamedTuple):
     mapped_dim: int | None
     order: tuple[int, ...] | None
     dtype: torch.dtype
@@ -318,17 +318,17 @@ class _Output(NamedTuple):
 
 def _output(
     node: Node, is_mapped: bool, order: tuple[int, ...] | None, dtype: torch.dtype
-) -> _Output:
+) -> _Result:
     is_mark = node.target in (*marks.EXCHANGES, marks.store)
     varying = is_mapped and spec_of(node.all_input_nodes[0] if is_mark else node).varying
     averaged = varying and node.target in marks.MEANS
-    return _Output(
+    return _Result(
         0 if varying else None, order, dtype, averaged, bool(node.kwargs.get("stochastic"))
     )
 
 
 def _function(
-    module: Callable[..., Any], inputs: list[_Input], outputs: list[_Output], opaque: bool
+    module: Callable[..., Any], inputs: list[_Input], outputs: list[_Result], opaque: bool
 ) -> Callable[..., Sequence[Tensor]]:
     """From a kernel's operands to the values for its destinations."""
     function, in_dims = module, [given.mapped_dim for given in inputs]
@@ -344,12 +344,12 @@ def _function(
                 value = value.permute(back).contiguous() if opaque else value.permute(back)
             args.append(value if given.dtype is None else value.to(given.dtype))
         values = function(scalars, integers, *args)
-        for at, (value, output) in enumerate(zip(values, outputs, strict=True)):
+        for i, (value, output) in enumerate(zip(values, outputs, strict=True)):
             value = value.mean(0) if output.averaged else value
             value = value.permute(output.order) if output.order else value
             if output.stochastic:
                 is_code = output.dtype == torch.int8
-                store = sum(o.dtype == torch.int8 for o in outputs[:at]) if is_code else at
+                store = sum(o.dtype == torch.int8 for o in outputs[:i]) if is_code else i
                 bits = random_bits(value, place, integers[-1], store, is_code)
                 rounded = round_stochastically(value.detach(), bits, output.dtype)
                 value = rounded + (value - value.detach()) if value.requires_grad else rounded

@@ -21,8 +21,8 @@ _INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
 
 def has_bfloat16(device: torch.device) -> bool:
     """Whether a device is known to multiply in bfloat16."""
-    found = getattr(torch.cpu, "get_capabilities", dict)
-    return device.type != "cpu" or any(map(found().get, _INSTRUCTIONS))
+    found: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return device.type != "cpu" or any(map(found.get, _INSTRUCTIONS))
 
 
 def for_device(stage: Stage, device: torch.device) -> Stage:

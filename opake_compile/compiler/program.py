@@ -27,8 +27,8 @@ from opake_compile.graph.spec import Shape, ShapeUse, Target, spec_of
 from opake_compile.graph.state_names import StateName
 from opake_compile.graph.walk import ancestors
 from opake_compile.passes import PASSES
+from opake_compile.tracing.config import GroupValues, RuleConfig
 from opake_compile.tracing.outside import outside_of
-from opake_compile.tracing.recipe import Hypers, Recipe
 from opake_compile.tracing.tracer import blaming_the_user, trace, without_randomness
 
 Observer = Callable[[str, RuleGraph], None]
@@ -38,22 +38,22 @@ _FROM_THE_HOST = (marks.integer, marks.scalar)
 
 
 def build_graph(
-    recipe: Recipe,
-    hypers: Hypers,
+    config: RuleConfig,
+    hypers: GroupValues,
     shape: Shape,
     target: Target,
     observe: Observer | None = None,
     branch: int = 0,
 ) -> RuleGraph:
     """Trace a rule, and run the passes on one branch. `observe` sees the graph after each."""
-    graph = trace(recipe, hypers, shape, target)[branch]
+    graph = trace(config, hypers, shape, target)[branch]
     if observe:
         observe("trace", graph)
-    return _run_passes(recipe, graph, observe)
+    return _run_passes(config, graph, observe)
 
 
-def _run_passes(recipe: Recipe, graph: RuleGraph, observe: Observer | None = None) -> RuleGraph:
-    for graph_pass in (*recipe.options.passes, *PASSES):
+def _run_passes(config: RuleConfig, graph: RuleGraph, observe: Observer | None = None) -> RuleGraph:
+    for graph_pass in (*config.options.passes, *PASSES):
         name = name_of(graph_pass)
         graph.in_users_pass = graph_pass not in PASSES
         guard = without_randomness() if graph.in_users_pass else contextlib.nullcontext()
@@ -86,8 +86,8 @@ class Program:
         opaque: The rule does something that does not line up with the leaf's axes.
     """
 
-    def __init__(self, recipe: Recipe, graph: RuleGraph, branch: int) -> None:
-        self.recipe, self.graph, self.branch = recipe, graph, branch
+    def __init__(self, config: RuleConfig, graph: RuleGraph, branch: int) -> None:
+        self.config, self.graph, self.branch = config, graph, branch
         self.target = target = graph.target
         self.stored_name = {name: self._stored(name, slot) for name, slot in graph.slots.items()}
         self.slots = {self.stored_name[name]: slot for name, slot in graph.slots.items()}
@@ -145,11 +145,11 @@ class Program:
         """What a stage is called in reports and progress lines."""
         dtype = str(self.target.param_dtype).removeprefix("torch.")
         verb = "writes" if self.stages[stage].writes else "reads"
-        return f"{self.recipe.name} in {dtype}, stage {stage + 1} of {len(self.stages)} ({verb})"
+        return f"{self.config.name} in {dtype}, stage {stage + 1} of {len(self.stages)} ({verb})"
 
     def _stored(self, name: str, slot: Slot) -> str:
         rank = self.target.rank if slot.spec.varying else None
-        return str(StateName(self.recipe.state_names.get(name, name), rank=rank))
+        return str(StateName(self.config.state_names.get(name, name), rank=rank))
 
     def plain_name(self, stored: str) -> str:
         """The name that a piece of state is stored under when it is kept as floats."""
@@ -163,7 +163,7 @@ class Program:
         fits = not (scales and order) or (bool(order and order[0] == 0) and is_a_block_a_row)
         return self.flat and not self.draws and fits
 
-    def holds(self, hypers: Hypers, shape: Shape) -> bool:
+    def holds(self, hypers: GroupValues, shape: Shape) -> bool:
         """Whether the rule would take the same branches with these numbers."""
         inputs = hypers.readable | size_inputs(shape) if self.reads_sizes else hypers.readable
         return self.agrees(inputs)
@@ -175,7 +175,9 @@ class Program:
             return found == self._expected
         return all(np.all(a == b) for a, b in zip(found, self._expected, strict=True))
 
-    def initial(self, name: str, hypers: Hypers, shape: Shape, param: Callable[[], Any]) -> Any:
+    def initial(
+        self, name: str, hypers: GroupValues, shape: Shape, param: Callable[[], Any]
+    ) -> Any:
         """A state's value before the first step: a number, or a tensor made from `param()`."""
         graph, init = self._starts[name][0], self._starts[name][1].init
         numbers = hypers.numbers | size_inputs(shape)
@@ -186,16 +188,18 @@ class Program:
         return _evaluate(graph, init, numbers, param().to(self.target.dtype))
 
 
-def _branches(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> list[Program]:
+def _branches(
+    config: RuleConfig, hypers: GroupValues, shape: Shape, target: Target
+) -> list[Program]:
     """A program for each branch. They have the same state, and all or none need whole leaves."""
 
     def built() -> list[RuleGraph]:
-        return [_run_passes(recipe, graph) for graph in trace(recipe, hypers, shape, target)]
+        return [_run_passes(config, graph) for graph in trace(config, hypers, shape, target)]
 
-    graphs = outside_of(recipe).checked(built) if recipe.options.passes else built()
+    graphs = outside_of(config).checked(built) if config.options.passes else built()
     if len({graph.needs_whole_leaf for graph in graphs}) > 1:
         whole = replace(target, sharded_axes=frozenset())
-        graphs = [_run_passes(recipe, graph) for graph in trace(recipe, hypers, shape, whole)]
+        graphs = [_run_passes(config, graph) for graph in trace(config, hypers, shape, whole)]
         for graph in graphs:
             graph.needs_whole_leaf = True
     corrected = {slot.variance_of for graph in graphs for slot in graph.slots.values()}
@@ -208,7 +212,7 @@ def _branches(recipe: Recipe, hypers: Hypers, shape: Shape, target: Target) -> l
                 "Call state.second_moment at every step, with a decay of 1 where it should rest.",
                 slots[name].line,
             )
-    programs = [Program(recipe, graph, at) for at, graph in enumerate(graphs)]
+    programs = [Program(config, graph, i) for i, graph in enumerate(graphs)]
     # A branch that only writes a state does not say how it starts.
     starts = [item for program in programs for item in program._starts.items()]
     starts.sort(key=lambda item: isinstance(item[1][1].init, Node) or item[1][1].init != 0)
@@ -265,27 +269,27 @@ def _shape_class(shape: Shape, use: ShapeUse) -> Any:
 class Compiler:
     """Gives the program for a leaf, and traces only if no earlier one holds for it."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        declarations = map(declaration_of, (*recipe.options.passes, *PASSES))
+    def __init__(self, config: RuleConfig) -> None:
+        self.config = config
+        declarations = map(declaration_of, (*config.options.passes, *PASSES))
         self._traits = [own.traits for own in declarations if own.traits is not None]
         self._programs: dict[Any, list[list[Program]]] = {}
 
-    def programs(self, hypers: Hypers, shape: Shape, target: Target) -> list[Program]:
+    def programs(self, hypers: GroupValues, shape: Shape, target: Target) -> list[Program]:
         """The program of each branch, for a leaf of this shape."""
         traits = tuple(of(target, shape) for of in self._traits)
         try:
             variant = hash(hypers.structure), hypers.structure, target, traits
         except TypeError as error:
             raise ConfigurationError(
-                f"A hyper-parameter of {self.recipe.name} must be a number, a sequence of "
+                f"A hyper-parameter of {self.config.name} must be a number, a sequence of "
                 f"numbers or a hashable setting; got an {error}."
             ) from None
         for use in ShapeUse:
             for programs in self._programs.get((variant, use, _shape_class(shape, use)), ()):
                 if all(program.holds(hypers, shape) for program in programs):
                     return programs
-        programs = _branches(self.recipe, hypers, shape, target)
+        programs = _branches(self.config, hypers, shape, target)
         use = max(program.graph.shape_use for program in programs)
         if not all(program.flat for program in programs):  # a kernel has a loop for each axis
             use = max(use, ShapeUse.RANK)

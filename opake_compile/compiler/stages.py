@@ -165,7 +165,7 @@ def _spelling(target: Any) -> str:
 def _stage(inputs: list[Node], scalars: list[Node], outputs: list[Node], writes: bool) -> Stage:
     graph = torch.fx.Graph()
     floats, integers = graph.placeholder("scalars"), graph.placeholder("integers")
-    copies = {node: graph.placeholder(f"input{at}") for at, node in enumerate(inputs)}
+    copies = {node: graph.placeholder(f"input{i}") for i, node in enumerate(inputs)}
     for node in scalars:
         table = integers if spec_of(node).dtype == torch.int64 else floats
         copies[node] = graph.call_function(operator.getitem, (table, node.kwargs["index"]))
@@ -176,7 +176,7 @@ def _stage(inputs: list[Node], scalars: list[Node], outputs: list[Node], writes:
     graph.output(tuple(copies[node] for node in results))
 
     splits = all(map(_keeps_first_axis, (copies.keys() - {*inputs, *scalars}) | {*outputs}))
-    place = {node: f"%{at}" for at, node in enumerate(graph.nodes)}
+    place = {node: f"%{i}" for i, node in enumerate(graph.nodes)}
     calls = [
         (_spelling(node.target), map_arg((node.args, dict(node.kwargs)), place.__getitem__))
         for node in graph.nodes

@@ -31,7 +31,7 @@ from opake_compile.graph.sources import (
     Total,
 )
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
-from opake_compile.graph.sums import OwnSum, Use
+from opake_compile.graph.sums import OwnSum, RuleCall
 from opake_compile.graph.value import Value, unwrap
 from opake_compile.graph.walk import ancestors
 
@@ -90,13 +90,13 @@ class Slot:
     variance_of: str | None = None
     floors: tuple[Node | float | None, ...] = (None, None, None)
     shared: bool = False
-    identity: tuple[Use, str] | None = None
+    identity: tuple[RuleCall, str] | None = None
     debiased: bool = False
     optional: bool = False
     meaning: str = ""
 
 
-class _Use(Value):
+class _Edge(Value):
     """A value as one node sees it. Replacing it leaves its other users alone."""
 
     def __init__(self, user: Value) -> None:
@@ -272,14 +272,14 @@ class RuleGraph:
         if not spec_of(test).host:
             return None
         if spelt[test] not in self._asked:
-            at = len(self.tests)
-            if at == _MOST_TESTS:
+            i = len(self.tests)
+            if i == _MOST_TESTS:
                 raise rule_error(
                     f"A rule may make at most {_MOST_TESTS} tests of the step, and `in` makes one "
                     "for each number. For a range, compare: `2 <= state.step < 50`."
                 )
             self.tests[test] = self._asked[spelt[test]] = (
-                at < len(self._answers) and self._answers[at]
+                i < len(self._answers) and self._answers[i]
             )
         return self._asked[spelt[test]]
 
@@ -318,11 +318,11 @@ class RuleGraph:
     @property
     def directions(self) -> list[Value]:
         """The values that the rule passed through `oc.direction`."""
-        return [_Use(mark) for mark in self.find(marks.direction)]
+        return [_Edge(mark) for mark in self.find(marks.direction)]
 
     def replace(self, old: Value, build: Callable[[Value], Value]) -> Value:
         """Make everything that uses `old` use `build(old)`."""
-        users = [old.user] if isinstance(old, _Use) else list(old.node.users)
+        users = [old.user] if isinstance(old, _Edge) else list(old.node.users)
         self.line = old.node.meta["line"] or self.line
         new = build(old)
         was, now = old.spec, new.spec
@@ -336,7 +336,7 @@ class RuleGraph:
             new.node.meta.setdefault("label", old.node.meta["label"])
         for user in users:
             user.replace_input_with(old.node, new.node)
-        if not isinstance(old, _Use):
+        if not isinstance(old, _Edge):
             self.writes = {k: new.node if v is old.node else v for k, v in self.writes.items()}
             self.update = new.node if self.update is old.node else self.update
             self.taken = new.node if self.taken is old.node else self.taken

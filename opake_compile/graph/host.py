@@ -75,7 +75,7 @@ class HostFunction:
 
     def __init__(self, results: Sequence[Node | float]) -> None:
         nodes = ancestors([result for result in results if isinstance(result, Node)])
-        place = {node: at for at, node in enumerate(nodes)}
+        place = {node: i for i, node in enumerate(nodes)}
         self._cells: list[Any] = [None] * len(nodes)
 
         def cell(arg: Any) -> int:
@@ -96,12 +96,12 @@ class HostFunction:
 
     def _straight_line(self) -> Callable[[list[Any]], list[Any]]:
         """The steps as one function for NumPy's values, since a loop costs more than they do."""
-        names = ", ".join(f"c{at}" for at in range(len(self._cells)))
+        names = ", ".join(f"c{i}" for i in range(len(self._cells)))
         lines, scope = [f"[{names}] = cells"], dict[str, Any](real=np.float64)
-        for at, name, function, args in self._steps:
-            scope[f"f{at}"], call = function, f"f{at}({', '.join(f'c{arg}' for arg in args)})"
-            lines.append(f"c{at} = {call if name in _ARITHMETIC else f'real({call})'}")
-        lines.append(f"return [{', '.join(f'c{at}' for at in self._results)}]")
+        for i, name, function, args in self._steps:
+            scope[f"f{i}"], call = function, f"f{i}({', '.join(f'c{arg}' for arg in args)})"
+            lines.append(f"c{i} = {call if name in _ARITHMETIC else f'real({call})'}")
+        lines.append(f"return [{', '.join(f'c{i}' for at in self._results)}]")
         exec("def run(cells):\n    " + "\n    ".join(lines), scope)
         run: Callable[[list[Any]], list[Any]] = np.errstate(all="ignore")(scope.pop("run"))
         return run
@@ -109,14 +109,14 @@ class HostFunction:
     def __call__(self, inputs: Mapping[Source, Numbers]) -> list[Any]:
         cells = self._cells.copy()
         plain = True
-        for at, source in self._inputs:
+        for i, source in self._inputs:
             value = inputs[source]
             if isinstance(value, (float, int)):
-                cells[at] = np.float64(value)
+                cells[i] = np.float64(value)
             else:
-                cells[at], plain = value, plain and type(value) is np.ndarray
+                cells[i], plain = value, plain and type(value) is np.ndarray
         if plain:
             return self._straight(cells)
-        for at, name, _, args in self._steps:
-            cells[at] = apply(name, [cells[arg] for arg in args])
-        return [cells[at] for at in self._results]
+        for i, name, _, args in self._steps:
+            cells[i] = apply(name, [cells[arg] for arg in args])
+        return [cells[i] for i in self._results]

@@ -96,8 +96,8 @@ def result_axes(
             return tuple(None if d in dims else axis for d, axis in enumerate(axes))
         return tuple(axis for d, axis in enumerate(axes) if d not in dims)
     if name == "unsqueeze":
-        at = (args[1] if len(args) > 1 else kwargs["dim"]) % (rank + 1)
-        return (*axes[:at], None, *axes[at:])
+        i = (args[1] if len(args) > 1 else kwargs["dim"]) % (rank + 1)
+        return (*axes[:i], None, *axes[i:])
     if name == "transpose" and len(args) == 3 and rank:
         swapped = list(axes)
         swapped[args[1]], swapped[args[2]] = axes[args[2]], axes[args[1]]
@@ -110,11 +110,11 @@ def result_axes(
 def _indexed_axes(axes: Axes, index: tuple[Any, ...]) -> Axes | None:
     rest = list(axes)
     result: list[int | None] = []
-    for at, item in enumerate(index):
+    for i, item in enumerate(index):
         if item is None:
             result.append(None)
         elif item is Ellipsis:
-            taken = len(rest) - sum(later is not None for later in index[at + 1 :])
+            taken = len(rest) - sum(later is not None for later in index[i + 1 :])
             result, rest = result + rest[:taken], rest[taken:]
         elif item == slice(None):
             result.append(rest.pop(0))

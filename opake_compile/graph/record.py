@@ -241,8 +241,8 @@ def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs)
     if isinstance(example, (tuple, list)) and all(map(torch.is_tensor, example)):
         group = graph.add(target, args, kwargs, Spec(axes=None), opaque=True)
         parts = [
-            _add_opaque(graph, operator.getitem, (group, at), {}, part, varying)
-            for at, part in enumerate(example)
+            _add_opaque(graph, operator.getitem, (group, i), {}, part, varying)
+            for i, part in enumerate(example)
         ]
         return type(example)(parts)
     if not isinstance(example, torch.Tensor):

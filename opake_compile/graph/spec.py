@@ -78,7 +78,7 @@ FRESH, REDRAWN, SCALE = "private", "private_last", "noise_scale"
 
 
 @dataclass(frozen=True)
-class Noise:
+class NoiseForm:
     """The form of a private step's noise.
 
     Attributes:
@@ -144,7 +144,7 @@ class Target:
     past_streams: frozenset[Stream] = frozenset()
     workers: Workers | None = None
     sharded_axes: frozenset[int] = frozenset()
-    noise: Noise | None = None
+    noise: NoiseForm | None = None
     options: Mapping[str, object] = field(default_factory=dict, compare=False)
 
     @property

@@ -17,7 +17,7 @@ from opake_compile.graph.sources import Constant, Elements, OldState, Source, so
 from opake_compile.graph.walk import ancestors
 
 
-class Use(NamedTuple):
+class RuleCall(NamedTuple):
     """A rule's function, and which of its runs in one trace this is: a base may be used twice."""
 
     function: Any
@@ -34,7 +34,7 @@ class OwnSum(NamedTuple):
         site: The call's place in the code, which is finer than its line.
     """
 
-    use: Use
+    use: RuleCall
     order: int
     expression: str
     site: Any

@@ -191,7 +191,7 @@ class Value:
     def __iter__(self) -> Iterator[Any]:
         if not self.spec.shape:
             raise TypeError("a single number was given where several are needed")
-        return (self[at] for at in range(len(self)))
+        return (self[i] for i in range(len(self)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise rule_error("A rule cannot assign into a tensor. Use torch.where.")

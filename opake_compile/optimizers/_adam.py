@@ -1,10 +1,11 @@
 """Adam (arXiv:1412.6980)."""
 
+import inspect
+
 from torch import Tensor
 
 import opake_compile as oc
-from opake_compile.optimizers._amsgrad import largest_yet
-from opake_compile.optimizers._checks import not_negative, positive, several_decays
+from opake_compile.optimizers._adamw import adamw
 
 
 @oc.rule
@@ -22,13 +23,15 @@ def adam(
     maximize: bool = False,
 ) -> Tensor:
     """Adam: `u = m̂ / (√v̂ + eps)`, with weight decay added to the gradient."""
-    not_negative(lr=lr, weight_decay=weight_decay)
-    positive(eps=eps)
-    several_decays(betas, 2)
-    g = -g if maximize else g
-    g = g if decoupled_weight_decay else g + weight_decay * p
-    m = state.ema("mu", g, betas[0], debias=True)
-    v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)
-    v = largest_yet(state, v, betas[1]) if amsgrad else v
-    u = oc.direction(m / (v.sqrt() + eps))
-    return -lr * (u + weight_decay * p if decoupled_weight_decay else u)
+    return inspect.unwrap(adamw)(  # type: ignore[no-any-return]
+        g,
+        p,
+        state,
+        lr,
+        betas,
+        eps,
+        weight_decay,
+        decoupled_weight_decay=decoupled_weight_decay,
+        amsgrad=amsgrad,
+        maximize=maximize,
+    )

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 import opake_compile as oc
-from opake_compile.optimizers._amsgrad import largest_yet
 from opake_compile.optimizers._checks import not_negative, positive, several_decays
 
 
@@ -29,6 +28,14 @@ def adamw(
     g = g if decoupled_weight_decay else g + weight_decay * p
     m = state.ema("mu", g, betas[0], debias=True)
     v = state.second_moment("nu", g, betas[1], debias=True, fallback=m, fallback_floor=eps**2)
-    v = largest_yet(state, v, betas[1]) if amsgrad else v
+    v = _largest_yet(state, v, betas[1]) if amsgrad else v
     u = oc.direction(m / (v.sqrt() + eps))
     return -lr * (u + weight_decay * p if decoupled_weight_decay else u)
+
+
+def _largest_yet(state: oc.RuleState, v: Tensor, decay: float) -> Tensor:
+    """AMSGrad: the largest that a moment has been without its hat, given this step's hat."""
+    bias = 1 - decay**state.step
+    largest = (v * bias).maximum(state.read("nu_max"))
+    state.write("nu_max", largest)
+    return largest / bias

@@ -27,4 +27,4 @@ def several_decays(betas: tuple[float, ...], count: int) -> None:
     """Require a tuple of decays."""
     fits = isinstance(betas, tuple) and len(betas) == count
     oc.require(fits, f"betas must be {count} numbers; got {betas}.")
-    decays(**{f"betas[{at}]": beta for at, beta in enumerate(betas)})
+    decays(**{f"betas[{i}]": beta for i, beta in enumerate(betas)})

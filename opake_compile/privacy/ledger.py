@@ -120,7 +120,7 @@ class Ledger:
         given: The plan as the rule has it. `plan` is the run's, which a checkpoint may change.
         form: What the compiler has to know of the run.
         is_empty: The batch that `batches` has handed out is known to have no record.
-        released: What the front remembers of the last step's gradients.
+        released: What the optimizer remembers of the last step's gradients.
     """
 
     entries: Entries

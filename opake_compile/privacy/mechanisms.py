@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opake_compile.errors import ConfigurationError
-from opake_compile.graph.spec import Noise
+from opake_compile.graph.spec import NoiseForm
 from opake_compile.privacy import checks
 from opake_compile.privacy.accounting import Releases
 
@@ -41,7 +41,7 @@ class Mechanism(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def form(self) -> Noise:
+    def form(self) -> NoiseForm:
         """What the compiler has to know."""
 
     @abc.abstractmethod
@@ -72,8 +72,8 @@ class Banded(Mechanism):
         return "independent noise" if bands == 1 else f"banded noise of {bands} bands"
 
     @property
-    def form(self) -> Noise:
-        return Noise(kept=len(self.coefficients) - 1)
+    def form(self) -> NoiseForm:
+        return NoiseForm(kept=len(self.coefficients) - 1)
 
     def sampling(self, records: int, batch_size: int) -> Sampling:
         bands = len(self.coefficients)
@@ -115,8 +115,8 @@ class LambdaCGD(Mechanism):
         return f"λ-CGD noise with λ = {self.decay:g}"
 
     @property
-    def form(self) -> Noise:
-        return Noise(redrawn=True)
+    def form(self) -> NoiseForm:
+        return NoiseForm(redrawn=True)
 
     def sampling(self, records: int, batch_size: int) -> Sampling:
         groups = records // batch_size

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 
-class _Stream:
+class _KeyStream:
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
 
@@ -25,7 +25,7 @@ def split(key: bytes, records: int, groups: int) -> list[Indices]:
     """
     if groups == 1:
         return [np.arange(records, dtype=np.int64)]
-    group_of = (_Stream(key).take(records, 8) % np.uint64(groups)).astype(np.int64)
+    group_of = (_KeyStream(key).take(records, 8) % np.uint64(groups)).astype(np.int64)
     ends = np.cumsum(np.bincount(group_of, minlength=groups))
     return np.split(np.argsort(group_of, kind="stable").astype(np.int64), ends[:-1])
 
@@ -37,7 +37,7 @@ def poisson(key: bytes, members: Indices, rate: float) -> Indices:
     """
     if rate >= 1:
         return members.copy()
-    stream, (high, low) = _Stream(key), divmod(int(rate * 2**72), 2**64)
+    stream, (high, low) = _KeyStream(key), divmod(int(rate * 2**72), 2**64)
     first = stream.take(len(members), 1)
     taken, ties = first < high, np.flatnonzero(first == high)
     taken[ties] = stream.take(len(ties), 8) < np.uint64(low)

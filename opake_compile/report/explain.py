@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from opake_compile.backends.chain import BACKENDS, Chain
+from opake_compile.backends.selector import BACKENDS, BackendSelector
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts.in_place import CompiledOptimizer
-from opake_compile.fronts.parameters import trained
+from opake_compile.frontend.parameters import trained
 from opake_compile.graph.sources import GRAD, PARAM
+from opake_compile.inplace.optimizer import CompiledOptimizer
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.privacy.plans import Plan
 from opake_compile.report.contents import BucketInfo, plural, size
@@ -30,7 +30,7 @@ from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import name_of_all
+from opake_compile.tracing.config import name_of_all
 
 
 class _NeverStepped(CompiledOptimizer):
@@ -61,23 +61,23 @@ def explain(
         raise InputTypeError("Call oc.explain(oc.compile(opt, model)) or oc.explain(opt, params).")
     optimizer = opt if is_compiled else _NeverStepped(opt, params)
     names = _names(optimizer, params if is_compiled else None)
-    recipe, hypers = optimizer._opt.recipe, optimizer._hypers()
+    config, hypers = optimizer._opt.config, optimizer._hypers()
     everything = optimizer._model().params
-    wanted = {everything[at] for at in trained(everything)}
+    wanted = {everything[i] for i in trained(everything)}
     leaves = optimizer._described(lambda p: p in wanted or optimizer._has_started(p))
-    for at, leaf in enumerate(leaves.items):
+    for i, leaf in enumerate(leaves.items):
         if leaf is not None and leaf.device.type != (
             target or leaf.device.type.replace("meta", "cpu")
         ):
             device = torch.device("cuda:0" if target == "cuda" else "cpu")
-            leaves.items[at] = leaf._replace(device=device)
+            leaves.items[i] = leaf._replace(device=device)
     blank = [None] * len(everything)
     inputs = Inputs({GRAD: blank, PARAM: blank}, 0.0, hypers, StateColumns({}), 0)
-    engine, ledger = Engine(recipe), optimizer._ledger
+    engine, ledger = Engine(config), optimizer._ledger
     engine.noise = ledger.form if ledger else engine.noise  # a resumed run keeps its own
     schedule = engine.schedule(leaves, inputs, Mode.IN_PLACE if inplace else Mode.PURE)
     kinds = kinds_of_step(schedule.buckets, hypers)
-    ranks = {b: at for at, kind in reversed(list(enumerate(kinds))) for b in kind.active}
+    ranks = {b: i for i, kind in reversed(list(enumerate(kinds))) for b in kind.active}
     ordered = sorted(schedule.buckets, key=lambda b: (b.indices[0], ranks.get(b, len(kinds))))
 
     of_program: dict[Program, Graph] = {}
@@ -85,13 +85,13 @@ def explain(
         program, leaf = bucket.program, bucket.leaf
         if program not in of_program:
             of_program[program] = describe_graph(
-                program.recipe, hypers[leaf.group], leaf.shape, program.target, program.branch
+                program.config, hypers[leaf.group], leaf.shape, program.target, program.branch
             )
         of_program[program].leaves += [names[index] for index in bucket.indices]
     graphs = _merged(of_program.values())
-    survey = Survey(schedule, Chain(recipe.options.backend), kinds, of_program, names)
+    survey = Survey(schedule, BackendSelector(config.options.backend), kinds, of_program, names)
     # Building may have failed where writing the source does not.
-    chains = (survey.chain, optimizer._engine.chain)
+    selectors = (survey.backends, optimizer._engine.backends)
 
     buckets = []
     for bucket in ordered:
@@ -99,7 +99,7 @@ def explain(
         dtype, kernels = str(leaf.dtype).removeprefix("torch."), list(survey.used_by[bucket])
         layout = f"a table of {plural(sum(bucket.rows(-1)), 'row')}"
         layout += "" if leaf.dense else ", copied in and out"
-        elements, condition = sum(bucket.elements), bucket.program.condition
+        elements, condition = sum(bucket.sizes), bucket.program.condition
         buckets.append(
             BucketInfo(own, elements, dtype, str(leaf.device), layout, kernels, condition)
         )
@@ -108,30 +108,30 @@ def explain(
     never = {bucket.program.condition: None for bucket in ordered if bucket not in ranks}
     filled = [leaf for leaf in leaves.items if leaf and 0 not in leaf.shape]
     widths = (
-        sum(b.elements) * b.program.target.dtype.itemsize
+        sum(b.sizes) * b.program.target.dtype.itemsize
         for b in schedule.buckets
         if not b.program.branch
     )
     return Report(
-        rule=name_of_all(hypers.recipes),
+        rule=name_of_all(hypers.configs),
         arguments=_arguments(hypers),
         leaves=len(shapes),
         elements=sum(map(math.prod, shapes.values())),
-        listings=listings_of(hypers.recipes, graphs),
+        listings=listings_of(hypers.configs, graphs),
         graphs=graphs,
         buckets=buckets,
         kernels=list(survey.kernels.values()),
         shapes=shapes,
-        backend=max((chain.backend for chain in chains), key=BACKENDS.index),
+        backend=max((selector.backend for selector in selectors), key=BACKENDS.index),
         notes=[
-            *{note: None for chain in chains for note in chain.notes},
+            *{note: None for selector in selectors for note in selector.notes},
             *(f"No step up to {LAST_STEP:,} has {condition}." for condition in never),
             *caps(engine, filled, hypers, inplace),
             *schedule.unused().values(),
             *{note: None for program in schedule.programs for note in program.graph.notes},
         ],
         costs=survey.costs,
-        privacy=_guarantee(recipe.options.privacy, ledger, sum(widths)),
+        privacy=_guarantee(config.options.privacy, ledger, sum(widths)),
         clipping=optimizer.clipping_summary() if hasattr(optimizer, "clipping_summary") else None,
     )
 
@@ -178,13 +178,13 @@ def _names(optimizer: CompiledOptimizer, module: Any) -> list[str]:
 
 def _arguments(hypers: Hyperparameters) -> dict[str, str]:
     """Those of each rule's first group, and the options that change its results."""
-    firsts = {recipe.name: at for at, recipe in reversed(list(enumerate(hypers.recipes)))}
+    firsts = {config.name: i for i, config in reversed(list(enumerate(hypers.configs)))}
     result = {
         f"{name}." * (len(firsts) > 1) + key: _shown(value)
-        for name, at in sorted(firsts.items())
-        for key, value in hypers[at].values.items()
+        for name, i in sorted(firsts.items())
+        for key, value in hypers[i].values.items()
     }
-    for options in (recipe.options for recipe in hypers.recipes):
+    for options in (config.options for config in hypers.configs):
         shown = (
             key for key in options.given if options.declared[key].saved or key == "state_dtype"
         )

@@ -19,7 +19,7 @@ from opake_compile.graph.spec import Shape, Target, spec_of
 from opake_compile.graph.walk import ancestors, copy_into
 from opake_compile.passes import PASSES
 from opake_compile.report.symbols import Symbol, gist, symbols_of
-from opake_compile.tracing.recipe import Hypers, Recipe
+from opake_compile.tracing.config import GroupValues, RuleConfig
 
 
 @dataclass
@@ -151,13 +151,13 @@ def _hashes(
 
 
 def describe_graph(
-    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, branch: int = 0
+    config: RuleConfig, hypers: GroupValues, shape: Shape, target: Target, branch: int = 0
 ) -> Graph:
     """Trace a rule again, and keep the graph after each pass."""
     printer = Printer()
     passes: list[Pass] = []
     purposes = {f.__name__: gist(inspect.getmodule(f)) for f in PASSES}
-    purposes |= {getattr(f, "__name__", ""): gist(f) for f in recipe.options.passes}
+    purposes |= {getattr(f, "__name__", ""): gist(f) for f in config.options.passes}
     purposes["trace"] = "Record the rule as it was written."
 
     def observe(name: str, graph: RuleGraph) -> None:
@@ -172,7 +172,7 @@ def describe_graph(
         hashes = _hashes(graph, now, printer)
         passes.append(Pass(name, now, added, removed, _module(graph), purpose, symbols, *hashes))
 
-    graph = build_graph(recipe, hypers, shape, target, observe, branch)
+    graph = build_graph(config, hypers, shape, target, observe, branch)
     titles = [equation.name for equation in passes[-1].equations if equation.result]
     results = zip([*graph.writes.values(), graph.update], titles, strict=True)
     stored = {node: title for node, title in results if node.target is marks.store}
@@ -185,8 +185,8 @@ def describe_graph(
         scalars = [node for node in nodes if node.target is marks.scalar]
         places = {(spec_of(n).dtype == torch.int64, n.kwargs["index"]): n for n in scalars}
         return {
-            f"{'integers' if is_whole else 'scalars'}[{at}]": printer.text(node)[1:-1]
-            for (is_whole, at), node in sorted(places.items())
+            f"{'integers' if is_whole else 'scalars'}[{i}]": printer.text(node)[1:-1]
+            for (is_whole, i), node in sorted(places.items())
         }
 
     stages = [

@@ -18,7 +18,7 @@ _COLUMNS = 24
 _POINTS_PER_INCH = 72
 
 
-class Layout(NamedTuple):
+class Drawing(NamedTuple):
     """A drawing without its text, in pixels from the top left.
 
     Attributes:
@@ -37,12 +37,10 @@ def label(equation: Equation) -> list[str]:
     return textwrap.wrap(str(equation), _COLUMNS, break_long_words=False, break_on_hyphens=False)
 
 
-def lay_out(equations: Sequence[Equation]) -> Layout:
+def lay_out(equations: Sequence[Equation]) -> Drawing:
     """A box for each equation, and an arrow to it from each one that it needs."""
-    named = {equation.name: at for at, equation in enumerate(equations) if not equation.result}
-    edges = [
-        (named[name], at) for at, e in enumerate(equations) for name in e.needs if name in named
-    ]
+    named = {equation.name: i for i, equation in enumerate(equations) if not equation.result}
+    edges = [(named[name], i) for i, e in enumerate(equations) for name in e.needs if name in named]
     # Widths go up in steps, so graphs that differ in a few digits share one run of Graphviz.
     sizes = [
         (2 * math.ceil(max(map(len, lines)) / 2), len(lines)) for lines in map(label, equations)
@@ -51,13 +49,13 @@ def lay_out(equations: Sequence[Equation]) -> Layout:
 
 
 @functools.lru_cache(maxsize=256)
-def _arranged(sizes: tuple[tuple[int, int], ...], edges: tuple[tuple[int, int], ...]) -> Layout:
+def _arranged(sizes: tuple[tuple[int, int], ...], edges: tuple[tuple[int, int], ...]) -> Drawing:
     graph = pygraphviz.AGraph(directed=True, ranksep=0.3, nodesep=0.15)
     graph.node_attr.update(shape="box", fixedsize=True, label="")
     graph.edge_attr.update(dir="none")
     pixels = [(round(n * _CHARACTER) + 2 * _PADDING, rows * _LINE + _PADDING) for n, rows in sizes]
-    for at, (wide, high) in enumerate(pixels):
-        graph.add_node(at, width=wide / _POINTS_PER_INCH, height=high / _POINTS_PER_INCH)
+    for i, (wide, high) in enumerate(pixels):
+        graph.add_node(i, width=wide / _POINTS_PER_INCH, height=high / _POINTS_PER_INCH)
     graph.add_edges_from(edges)
     graph.layout(prog="dot")
     _, _, width, height = map(float, graph.graph_attr["bb"].split(","))
@@ -67,8 +65,8 @@ def _arranged(sizes: tuple[tuple[int, int], ...], edges: tuple[tuple[int, int], 
         return round(x), round(height - y)
 
     boxes = []
-    for at, (wide, high) in enumerate(pixels):
-        x, y = point(graph.get_node(at).attr["pos"])
+    for i, (wide, high) in enumerate(pixels):
+        x, y = point(graph.get_node(i).attr["pos"])
         boxes.append((x - wide // 2, y - high // 2, wide, high))
     arrows = []
     for edge in edges:
@@ -76,4 +74,4 @@ def _arranged(sizes: tuple[tuple[int, int], ...], edges: tuple[tuple[int, int], 
             "{},{}".format(*point(p)) for p in graph.get_edge(*edge).attr["pos"].split()
         )
         arrows.append((*edge, f"M{start}C{' '.join(curve)}"))
-    return Layout(round(width), round(height), boxes, arrows)
+    return Drawing(round(width), round(height), boxes, arrows)

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 from opake_compile.graph.source import Line
 from opake_compile.report.contents import Listing
 from opake_compile.report.graphs import Graph
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.tracing.config import RuleConfig
 
 
-def listings_of(recipes: Iterable[Recipe], graphs: list[Graph]) -> list[Listing]:
+def listings_of(configs: Iterable[RuleConfig], graphs: list[Graph]) -> list[Listing]:
     """The rules, and each helper of theirs that computes a value or tests the step."""
-    found = list({part: None for recipe in dict.fromkeys(recipes) for part in _own(recipe)})
+    found = list({part: None for config in dict.fromkeys(configs) for part in _own(config)})
     lines = {e.line for graph in graphs for step in graph.passes for e in step.equations}
     for line in sorted(filter(None, lines.union(*(graph.tests for graph in graphs)))):
         if line.text and not any(part.has(line) for part in found):
@@ -24,15 +24,15 @@ def listings_of(recipes: Iterable[Recipe], graphs: list[Graph]) -> list[Listing]
     return found
 
 
-def _own(recipe: Recipe) -> Iterator[Listing]:
+def _own(config: RuleConfig) -> Iterator[Listing]:
     """The source of a rule, of its bases and of the user's passes."""
-    for function in filter(inspect.isfunction, (recipe.function, *recipe.options.passes)):
+    for function in filter(inspect.isfunction, (config.function, *config.options.passes)):
         try:
             lines, first = inspect.getsourcelines(function)
         except OSError:  # typed at a prompt
             continue
         yield Listing(function.__code__.co_filename, first, "".join(lines))
-    for base in recipe.bases.values():
+    for base in config.bases.values():
         yield from _own(base)
 
 

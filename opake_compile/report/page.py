@@ -59,13 +59,13 @@ class _Piece(NamedTuple):
 
 
 def _anchor(listings: list[Listing], line: Line | None) -> str:
-    found = (at for at, part in enumerate(listings) if line and part.has(line))
-    return next((f"source{at}-{line.number}" for at in found if line), "")
+    found = (i for i, part in enumerate(listings) if line and part.has(line))
+    return next((f"source{i}-{line.number}" for i in found if line), "")
 
 
 def _sources(listings: list[Listing]) -> Iterator[tuple[str, Markup]]:
-    for at, (file, first, text) in enumerate(listings):
-        options = {"linespans": f"source{at}", "linenos": "inline", "linenostart": first}
+    for i, (file, first, text) in enumerate(listings):
+        options = {"linespans": f"source{i}", "linenos": "inline", "linenostart": first}
         yield Path(file).name, _highlight(textwrap.dedent(text), "Python", **options)
 
 
@@ -88,13 +88,13 @@ def _pieces(kernel: KernelInfo) -> list[_Piece]:
             runs[-1][1] = body.end()
         else:
             runs.append([*body.span()])
-    cuts = [0, *(at for run in runs or [[0, len(source)]] for at in run), len(source)]
-    for at, (start, end) in enumerate(itertools.pairwise(cuts)):
+    cuts = [0, *(i for run in runs or [[0, len(source)]] for i in run), len(source)]
+    for i, (start, end) in enumerate(itertools.pairwise(cuts)):
         if text := source[start:end]:
             lines = range(first, first := first + text.removesuffix("\n").count("\n") + 1)
             is_wrapper = "async_compile" in source and 'extern "C"' not in text
             code = _highlight(text, "Python" if is_wrapper else kernel.language)
-            pieces.append(_Piece(lines, code, at % 2 == 0))
+            pieces.append(_Piece(lines, code, i % 2 == 0))
     return pieces
 
 
@@ -113,16 +113,16 @@ class _Data:
         self._index: dict[str, int] = {}
         self._parts: list[object] = []
         self._graphs_of: dict[str, list[int]] = {}
-        for at, graph in enumerate(report.graphs):
+        for i, graph in enumerate(report.graphs):
             for name in graph.leaves:
-                self._graphs_of.setdefault(name, []).append(at)
+                self._graphs_of.setdefault(name, []).append(i)
 
     def whole(self) -> dict[str, object]:
         report = self._report
         graphs = list(map(self._graph, report.graphs))
-        kernels = {kernel.name: (at, {*kernel.leaves}) for at, kernel in enumerate(report.kernels)}
+        kernels = {kernel.name: (i, {*kernel.leaves}) for i, kernel in enumerate(report.kernels)}
         branches: dict[str, list[object]] = {}
-        for at, bucket in enumerate(report.buckets):
+        for i, bucket in enumerate(report.buckets):
             for name in bucket.leaves:
                 graph = next(
                     number
@@ -134,7 +134,7 @@ class _Data:
                     for number, has in map(kernels.__getitem__, bucket.kernels)
                     if name in has
                 ]
-                branches.setdefault(name, []).append({"graph": graph, "bucket": at, "kernels": own})
+                branches.setdefault(name, []).append({"graph": graph, "bucket": i, "kernels": own})
         leaves = [
             (name, shape, self._shared(branches.get(name, [])))
             for name, shape in report.shapes.items()
@@ -144,15 +144,15 @@ class _Data:
         return {"parts": self._parts, "graphs": graphs, "leaves": leaves, "clipped": clipped}
 
     def _shared(self, part: object) -> int:
-        at = self._index.setdefault(json.dumps(part), len(self._parts))
-        if at == len(self._parts):
+        i = self._index.setdefault(json.dumps(part), len(self._parts))
+        if i == len(self._parts):
             self._parts.append(part)
-        return at
+        return i
 
     def _graph(self, graph: Graph) -> dict[str, object]:
         """A leaf's usual branch is held against all its others, and those against the usual one."""
         siblings = self._graphs_of[graph.leaves[0]]
-        usual, *rare = (self._report.graphs[at] for at in siblings)
+        usual, *rare = (self._report.graphs[i] for i in siblings)
         others = rare if graph is usual else [usual]
         passes = []
         for step in graph.passes:
@@ -210,7 +210,7 @@ def render(report: Contents, summary: str) -> str:
             summary=summary,
             data=_Data(report).whole(),
             sources=_sources(report.listings),
-            kernel_at={kernel.name: at for at, kernel in enumerate(report.kernels)},
+            kernel_at={kernel.name: i for i, kernel in enumerate(report.kernels)},
             pieces=_pieces,
             by_shape=by_shape,
             clipping_facts=clipping_facts,

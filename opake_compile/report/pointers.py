@@ -22,12 +22,12 @@ def key_of(kernel: Kernel, code: Code | None, stage: StageInfo, each: bool) -> K
     `each` says that Inductor's own `call` runs it, a leaf at a time.
     """
     names = dict(enumerate([*_FROM_THE_HOST, *stage.reads]))
-    for at, name in zip(kernel.destinations, stage.gives, strict=False):
-        names[at] = f"{name} ({'read and ' * (at < kernel.inputs)}written)"
+    for i, name in zip(kernel.destinations, stage.gives, strict=False):
+        names[i] = f"{name} ({'read and ' * (i < kernel.inputs)}written)"
     if code is None:
-        key = {"forward": {f"input{at}": name for at, name in enumerate(stage.reads)}}
+        key = {"forward": {f"input{i}": name for i, name in enumerate(stage.reads)}}
     else:
-        key = (_of_a_module if each else _of_a_table)(code, [names[at] for at in sorted(names)])
+        key = (_of_a_module if each else _of_a_table)(code, [names[i] for i in sorted(names)])
     return key | ({"numbers from the host": stage.numbers} if stage.numbers else {})
 
 
@@ -42,7 +42,7 @@ def _of_a_table(code: Code, names: list[str]) -> Key:
     key: Key = {}
     for number, call in enumerate(code.calls or ()):
         operands = (getattr(arg, "operand", None) for arg in call.args)
-        args = ("a temporary" if at is None else names[at] for at in operands)
+        args = ("a temporary" if i is None else names[i] for i in operands)
         function = call.kernel if call.kernel.startswith("cpp_") else f"kernel{number}"
         merge(key, {function: _pointers(code, call.kernel, args)})
     return key

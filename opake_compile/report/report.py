@@ -14,7 +14,7 @@ from typing import Any
 
 from opake_compile.clipping.summary import ClippingSummary
 from opake_compile.errors import ConfigurationError
-from opake_compile.fronts.trees import listing
+from opake_compile.frontend.trees import listing
 from opake_compile.report.contents import (
     Contents,
     and_more,

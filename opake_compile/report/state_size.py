@@ -44,7 +44,7 @@ def _alternatives(
             yield key, sorted((n for n in {1, *sizes} if n < value), reverse=True)
             yield key, sorted(n + 1 for n in sizes if n >= value)
         elif met and isinstance(value, int):  # a count, as of past gradients
-            yield key, [value >> at for at in range(1, value.bit_length())]
+            yield key, [value >> i for i in range(1, value.bit_length())]
 
 
 def caps(
@@ -57,11 +57,11 @@ def caps(
     given = engine.programs(hypers, in_place=in_place)
 
     def measure(some: list[Leaf], key: str, value: Any) -> float:
-        groups = [hypers[at].values for at in range(len(hypers))]
+        groups = [hypers[i].values for i in range(len(hypers))]
         groups = [group | {key: value} if key in group else group for group in groups]
         try:
             programs = engine.programs(
-                Hyperparameters(hypers.recipes, groups, 0), in_place=in_place
+                Hyperparameters(hypers.configs, groups, 0), in_place=in_place
             )
             return state_bytes((leaf, programs(leaf)[0]) for leaf in some)
         except (ConfigurationError, RuleError):  # the rule refuses that value

@@ -20,7 +20,7 @@ _Test = tuple[Program, tuple[tuple[Source, float], ...]]
 """A branch, with the hyper-parameters and sizes that its tests read."""
 
 
-class Kind(NamedTuple):
+class StepKind(NamedTuple):
     """Steps at which every leaf takes the same branch as at the others.
 
     Attributes:
@@ -39,18 +39,18 @@ def _passes(test: _Test, steps: np.ndarray) -> np.ndarray:
     return functools.reduce(np.logical_and, answers, np.ones(len(steps), bool))
 
 
-def kinds_of_step(buckets: list[Bucket], hypers: Hyperparameters) -> list[Kind]:
+def kinds_of_step(buckets: list[Bucket], hypers: Hyperparameters) -> list[StepKind]:
     """The most frequent comes first. Every leaf is taken to have a gradient at every step."""
     members: dict[_Test, list[tuple[Bucket, int]]] = {}
     for bucket in buckets:
         sources = bucket.program.tests.sources - {STEP}
-        for at, leaf in enumerate(bucket.leaves):
+        for i, leaf in enumerate(bucket.leaves):
             numbers = [
                 leaf.shape[s.axis] if isinstance(s, Size) else hypers.readable[s][leaf.group]
                 for s in sources
             ]
             test = bucket.program, tuple(zip(sources, map(float, numbers), strict=True))
-            members.setdefault(test, []).append((bucket, at))
+            members.setdefault(test, []).append((bucket, i))
 
     steps = early = np.arange(1, _EARLY + 1)
     for test in members:
@@ -64,8 +64,8 @@ def kinds_of_step(buckets: list[Bucket], hypers: Hyperparameters) -> list[Kind]:
 
     kinds = []
     for answers, own in sorted(alike.items(), key=lambda item: -len(item[1])):
-        kinds.append(kind := Kind({}, own[:4]))
+        kinds.append(kind := StepKind({}, own[:4]))
         for is_taken, places in zip(answers, members.values(), strict=True):
-            for bucket, at in places if is_taken else ():
-                kind.active.setdefault(bucket, set()).add(at)
+            for bucket, i in places if is_taken else ():
+                kind.active.setdefault(bucket, set()).add(i)
     return kinds

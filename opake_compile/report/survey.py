@@ -8,23 +8,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from opake_compile.backends.chain import Chain
 from opake_compile.backends.inductor import Assignment
-from opake_compile.backends.table import Listing, Table
+from opake_compile.backends.selector import BackendSelector
+from opake_compile.backends.table import KernelListing, Table
 from opake_compile.compiler.program import Program
 from opake_compile.graph.sources import INTEGERS, PLACE, SCALARS, Part, Total
 from opake_compile.report import pointers
 from opake_compile.report.contents import Cost, KernelInfo, and_more, plural
 from opake_compile.report.graphs import Graph
 from opake_compile.report.state_size import state_bytes
-from opake_compile.report.steps import Kind
+from opake_compile.report.steps import StepKind
 from opake_compile.runtime import whole_leaves
 from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.exchanges import Exchange
 from opake_compile.runtime.schedule import Schedule
 
 
-class _Use(NamedTuple):
+class _KernelUse(NamedTuple):
     """Some leaves of a bucket, and the code that runs one stage for them.
 
     Attributes:
@@ -34,7 +34,7 @@ class _Use(NamedTuple):
     bucket: Bucket
     stage: int
     places: set[int]
-    listing: Listing
+    listing: KernelListing
     each: bool
     key: pointers.Key
 
@@ -51,18 +51,18 @@ class Survey:
     def __init__(
         self,
         schedule: Schedule,
-        chain: Chain,
-        kinds: list[Kind],
+        backends: BackendSelector,
+        kinds: list[StepKind],
         graphs: Mapping[Program, Graph],
         names: list[str],
     ) -> None:
-        self.chain, self._schedule, self._names = chain, schedule, names
+        self.backends, self._schedule, self._names = backends, schedule, names
         self._uses = [
             use
             for entry in schedule.stages
-            for use in self._uses_of(entry.operands.bucket, entry.stage, graphs)
+            for use in self._uses_of(entry.bucket, entry.stage, graphs)
         ]
-        by_source: dict[str, list[_Use]] = {}
+        by_source: dict[str, list[_KernelUse]] = {}
         for use in self._uses:
             by_source.setdefault(use.listing.source, []).append(use)
         self.kernels = {
@@ -84,25 +84,25 @@ class Survey:
 
     def _uses_of(
         self, bucket: Bucket, stage: int, graphs: Mapping[Program, Graph]
-    ) -> Iterator[_Use]:
+    ) -> Iterator[_KernelUse]:
         table, names = bucket.tables[stage], graphs[bucket.program].stages[stage]
-        listings = self.chain.listings(table)
+        listings = self.backends.listings(table)
         if listings and listings[0].language == "Python":
             key = pointers.key_of(table.kernel, None, names, True)
-            yield _Use(bucket, stage, set(range(len(table.sizes))), listings[0], True, key)
+            yield _KernelUse(bucket, stage, set(range(len(table.sizes))), listings[0], True, key)
             return
         found = Assignment(table)
         served = [(code, {c.leaf for c in chunks}, False) for code, chunks in found.tables.items()]
         served += [(code, set(leaves), True) for code, leaves in found.libraries.items()]
         for listing, (code, places, each) in zip(listings, served, strict=True):
             key = pointers.key_of(table.kernel, code, names, each)
-            yield _Use(bucket, stage, places, listing, each, key)
+            yield _KernelUse(bucket, stage, places, listing, each, key)
 
-    def _kernel(self, number: int, uses: list[_Use]) -> KernelInfo:
+    def _kernel(self, number: int, uses: list[_KernelUse]) -> KernelInfo:
         shapes = {
-            self._names[use.bucket.indices[at]]: use.bucket.leaves[at].shape
+            self._names[use.bucket.indices[i]]: use.bucket.leaves[i].shape
             for use in uses
-            for at in sorted(use.places)
+            for i in sorted(use.places)
         }
         ordered = sorted(set(shapes.values()), key=lambda shape: (math.prod(shape), shape))
         least, most = ordered[0], ordered[-1]
@@ -110,7 +110,7 @@ class Survey:
         stages = dict.fromkeys(use.bucket.program.title(use.stage) for use in uses)
         # Code that every branch of its leaves runs has no condition worth naming.
         ours = {use.bucket for use in uses}
-        indices = {use.bucket.indices[at] for use in uses for at in use.places}
+        indices = {use.bucket.indices[i] for use in uses for i in use.places}
         conditions = dict.fromkeys(use.bucket.program.condition for use in uses)
         is_always = all(b in ours for b in self._schedule.buckets if indices & {*b.indices})
         when = "" if is_always or "" in conditions else f", when {', or '.join(conditions)}"
@@ -121,7 +121,7 @@ class Survey:
             pointers.merge(kernel.key, use.key)
         return kernel
 
-    def _cost(self, kind: Kind) -> Cost:
+    def _cost(self, kind: StepKind) -> Cost:
         schedule, active = self._schedule, kind.active
         calls, launches = collections.Counter[str](), collections.Counter[str]()
         for bucket, _, places, listing, each, _ in self._uses:
@@ -135,8 +135,8 @@ class Survey:
         exchanges = [
             replace(
                 entry,
-                shard_sums=[out for out in entry.shard_sums if out.operands.bucket in active],
-                means=[out for out in entry.means if out.operands.bucket in active],
+                shard_sums=[out for out in entry.shard_sums if out.bucket in active],
+                means=[out for out in entry.means if out.bucket in active],
             )
             for entry in schedule.reads
             if isinstance(entry, Exchange)
@@ -148,19 +148,20 @@ class Survey:
             ),
             len(calls),
             launches.total() + sum(entry.launches for entry in exchanges),
-            sum(entry.collectives for entry in exchanges) + whole_leaves.collectives(schedule),
+            sum(entry.collectives for entry in exchanges)
+            + whole_leaves.collectives(schedule.whole, schedule.leaves),
             len(schedule.arguments),
             condition := self._condition(kind),
             kind.steps if condition else [],
         )
 
-    def _condition(self, kind: Kind) -> str:
+    def _condition(self, kind: StepKind) -> str:
         """Leaves are named if they differ, as groups with their own periods do."""
         leaves: dict[str, list[str]] = {}
         for bucket, places in kind.active.items():
             if bucket.program.condition:
                 own = leaves.setdefault(bucket.program.condition, [])
-                own += [self._names[bucket.indices[at]] for at in sorted(places)]
+                own += [self._names[bucket.indices[i]] for i in sorted(places)]
         if len(leaves) < 2:
             return "".join(leaves)
         return "; ".join(f"{condition} for {and_more(own)}" for condition, own in leaves.items())
@@ -170,12 +171,10 @@ def _bytes_moved(table: Table, places: set[int]) -> int:
     """Of the leaves' own tensors. Numbers from the host, sums and noise are left out."""
     kernel = table.kernel
     uses = [
-        kernel.operands[at]
-        for at in (*range(kernel.inputs), *kernel.destinations)
-        if (source := kernel.bindings[at].source) not in (SCALARS, INTEGERS, PLACE)
+        kernel.operands[i]
+        for i in (*range(kernel.inputs), *kernel.destinations)
+        if (source := kernel.bindings[i].source) not in (SCALARS, INTEGERS, PLACE)
         and not isinstance(source, Total | Part)
-        and not kernel.operands[at].drawn
+        and not kernel.operands[i].drawn
     ]
-    return sum(
-        math.prod(o.shape(table.sizes[at])) * o.dtype.itemsize for o in uses for at in places
-    )
+    return sum(math.prod(o.shape(table.sizes[i])) * o.dtype.itemsize for o in uses for i in places)

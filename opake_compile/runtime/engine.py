@@ -1,8 +1,9 @@
-"""What both fronts call: it keeps the programs and the schedules, and takes steps."""
+"""Compiling a rule for a model, and keeping what was compiled."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -11,64 +12,64 @@ from typing import Any
 
 import torch
 
-from opake_compile.backends.chain import Chain
+from opake_compile.backends.selector import BackendSelector
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import Probe
 from opake_compile.compiler.program import Compiler, Program
 from opake_compile.errors import ConfigurationError, InputTypeError, RuleError, UnfitLeaf
 from opake_compile.graph.sources import GRAD, PARAM, Source
 from opake_compile.graph.state_names import parse
-from opake_compile.runtime import whole_leaves
 from opake_compile.runtime.hyperparameters import Group, Hyperparameters
 from opake_compile.runtime.inputs import Inputs
-from opake_compile.runtime.interrupts import Uninterrupted
 from opake_compile.runtime.keys import Keys
 from opake_compile.runtime.leaves import Leaf, Leaves
+from opake_compile.runtime.planning import StreamDtypes, make_buckets, order_reads
 from opake_compile.runtime.refusals import refuse_what_cannot_run
 from opake_compile.runtime.schedule import Schedule
+from opake_compile.runtime.shared_sums import shared_names
 from opake_compile.runtime.state import StateColumns, initial_state
-from opake_compile.tracing.recipe import Recipe, recipe_of
+from opake_compile.tracing.config import RuleConfig, config_of
 
 _MOST_SCHEDULES = 8
 _rule = operator.methodcaller("get", "rule")
 
 
 class Engine:
-    """Steps the leaves of any model with one recipe, or with those of its groups."""
+    """Steps the leaves of any model with one config, or with those of its groups."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.noise = plan.noise.form if (plan := recipe.options.privacy) else None
-        self.chain = Chain(recipe.options.backend)
-        self._compilers: dict[Recipe, Compiler] = {}
-        self._keys = Keys(recipe.options.key)
-        self._beside: dict[Recipe, Recipe] = {}
+    def __init__(self, config: RuleConfig) -> None:
+        self.config = config
+        self.noise = plan.noise.form if (plan := config.options.privacy) else None
+        self.backends = BackendSelector(config.options.backend)
+        self._compilers: dict[RuleConfig, Compiler] = {}
+        self._keys = Keys(config.options.key)
+        self._beside: dict[RuleConfig, RuleConfig] = {}
         self._rules: list[Any] = []
         self._hypers: Hyperparameters | None = None
         self._schedules: list[tuple[Any, Schedule]] = []
         self._lock = threading.RLock()  # a schedule holds buffers that a step writes
 
-    def recipe_for(self, group: Group) -> Recipe:
+    def config_for(self, group: Group) -> RuleConfig:
         """A group's own rule if it has one, and else the optimizer's."""
-        if group.get("rule") is None or "rule" in self.recipe.addresses:
-            return self.recipe
-        if (own := recipe_of(group["rule"])) is None:
+        if group.get("rule") is None or "rule" in self.config.addresses:
+            return self.config
+        if (own := config_of(group["rule"])) is None:
             raise InputTypeError(
                 "A group's rule must be one that was called, such as muon(lr=0.02); got "
                 f"{group['rule']!r:.60}."
             )
         if own not in self._beside:
-            self._beside[own] = own.beside(self.recipe)
+            self._beside[own] = own.beside(self.config)
         return self._beside[own]
 
     def resolve(self, groups: Sequence[Group], step: int) -> Hyperparameters:
         """The groups' hyper-parameters at a step."""
         last, rules = self._hypers, list(map(_rule, groups))
         if last and len(last) == len(groups) and all(map(operator.is_, rules, self._rules)):
-            self._hypers = hypers = last.at(groups, step)
+            self._hypers = hypers = last.for_step(groups, step)
         else:
             self._hypers = hypers = Hyperparameters(
-                list(map(self.recipe_for, groups)), groups, step
+                list(map(self.config_for, groups)), groups, step
             )
             self._rules = rules
         return hypers
@@ -78,12 +79,12 @@ class Engine:
 
         @functools.cache
         def programs(group: int, shape: Any, dtype: Any, axes: frozenset[int]) -> list[Program]:
-            recipe = hypers.recipes[group]
-            target = replace(self.recipe.target(dtype), options=recipe.options, noise=self.noise)
+            config = hypers.configs[group]
+            target = replace(self.config.target(dtype), options=config.options, noise=self.noise)
             target = replace(target, sharded_axes=axes, **details)
-            if recipe not in self._compilers:
-                self._compilers[recipe] = Compiler(recipe)
-            return self._compilers[recipe].programs(hypers[group], shape, target)
+            if config not in self._compilers:
+                self._compilers[config] = Compiler(config)
+            return self._compilers[config].programs(hypers[group], shape, target)
 
         def programs_for(leaf: Leaf) -> list[Program]:
             axes = leaf.sharding.axes if leaf.sharding else frozenset()
@@ -108,14 +109,14 @@ class Engine:
 
     def check(self, hypers: Hyperparameters, programs: Sequence[Program], groups: range) -> None:
         """Refuse an option of these groups that their rule has nothing to apply to."""
-        honoured: dict[Recipe, set[str]] = {}
+        honoured: dict[RuleConfig, set[str]] = {}
         for program in programs:
-            honoured.setdefault(program.recipe, set()).update(program.graph.honoured)
+            honoured.setdefault(program.config, set()).update(program.graph.honoured)
         for own in honoured.values():  # one key serves every rule
-            own |= {"key"} if len(set(hypers.recipes)) > 1 else set()
-        probes = {recipe: Probe(recipe) for recipe in hypers.recipes}
+            own |= {"key"} if len(set(hypers.configs)) > 1 else set()
+        probes = {config: Probe(config) for config in hypers.configs}
         for group in groups:
-            probes[hypers.recipes[group]].check(hypers[group], honoured.get(hypers.recipes[group]))
+            probes[hypers.configs[group]].check(hypers[group], honoured.get(hypers.configs[group]))
 
     def check_state_names(self, programs: Sequence[Program]) -> None:
         """Refuse a `state_dtype` for a name that the state of these, a whole model's, lacks."""
@@ -125,11 +126,11 @@ class Engine:
             if names.count(name) > 1:
                 raise ConfigurationError(
                     f"state_dtype names one state twice, as {name!r} and as "
-                    f"{self.recipe.state_names[name]!r}."
+                    f"{self.config.state_names[name]!r}."
                 )
-            if self.recipe.state_names.get(name, name) not in {parse(slot).name for slot in slots}:
+            if self.config.state_names.get(name, name) not in {parse(slot).name for slot in slots}:
                 raise ConfigurationError(
-                    f"state_dtype names {name!r}, which is not state of {self.recipe.name}. It has "
+                    f"state_dtype names {name!r}, which is not state of {self.config.name}. It has "
                     f"{', '.join(map(repr, sorted(slots))) or 'none'}."
                 )
 
@@ -157,21 +158,37 @@ class Engine:
         past = inputs.past_streams - streams
         sources: list[Source] = [GRAD, *streams]
         dtypes = {source: leaves.dtypes[source] for source in sources}
-        key = (leaves, mode, past, has_params, dtypes, hypers.recipes, hypers.structure, self.noise)
+        key = (leaves, mode, past, has_params, dtypes, hypers.configs, hypers.structure, self.noise)
         for known, schedule in self._schedules:
             if known == key and schedule.holds(hypers):
                 return schedule
-        programs_for = self.programs(
-            hypers,
-            in_place=mode == Mode.IN_PLACE,
-            streams=streams,
-            past_streams=past,
-            has_params=has_params,
-        )
-        schedule = Schedule(leaves, programs_for, dtypes, mode, self.recipe.options.vmap_shape)
-        refuse_what_cannot_run(schedule, self.recipe)
-        self.check(hypers, schedule.programs, range(len(hypers)))
+        schedule = self._compile(leaves, inputs, dtypes, mode)
         self._schedules = [(key, schedule), *self._schedules[: _MOST_SCHEDULES - 1]]
+        return schedule
+
+    def _compile(
+        self, leaves: Leaves, inputs: Inputs, dtypes: StreamDtypes, mode: Mode
+    ) -> Schedule:
+        """From the rule to a schedule. Each kernel is built when a step first has work for it."""
+        programs_for = self.programs(
+            inputs.hypers,
+            in_place=mode == Mode.IN_PLACE,
+            streams=inputs.streams,
+            past_streams=inputs.past_streams - inputs.streams,
+            has_params=PARAM in inputs.tensors,
+        )
+        # Trace the rule, run the passes and cut the graph into stages, once for a class of leaves.
+        programs = {
+            index: programs_for(leaf)
+            for index, leaf in enumerate(leaves.items)
+            if leaf is not None and 0 not in leaf.shape
+        }
+        sums = shared_names(list(dict.fromkeys(itertools.chain(*programs.values()))))
+        buckets = make_buckets(leaves, programs, sums, dtypes, mode)
+        reads, totals = order_reads(buckets, mode)
+        schedule = Schedule(leaves, buckets, reads, totals, mode)
+        refuse_what_cannot_run(schedule, self.config)
+        self.check(inputs.hypers, schedule.programs, range(len(inputs.hypers)))
         return schedule
 
     def step(
@@ -181,26 +198,8 @@ class Engine:
         commit: Callable[[], None] | None = None,
         begin: Callable[[], None] | None = None,
     ) -> list[Any]:
-        """Take a step, and give the updates.
-
-        Args:
-            begin: Runs when nothing more can be refused, just before the first write.
-            commit: Runs after the last. No signal's handler runs from one to the other.
-        """
+        """`Schedule.step`, with keys for the noise that the rule draws itself."""
         with self._lock:
-            try:
-                if calls := [stream for stream in schedule.draws if stream not in inputs.keys]:
-                    inputs.keys |= self._keys.for_step(calls, inputs.step, schedule.leaves)
-                params = whole_leaves.gather(schedule, inputs) if schedule.whole else []
-                schedule.read(inputs, self.chain)
-                with Uninterrupted():
-                    if begin is not None:
-                        begin()
-                    updates = schedule.write(inputs)
-                    if schedule.whole:
-                        whole_leaves.scatter(schedule, inputs, params, updates)
-                    if commit is not None:
-                        commit()
-                return updates
-            finally:
-                schedule.release()
+            if calls := [stream for stream in schedule.draws if stream not in inputs.keys]:
+                inputs.keys |= self._keys.for_step(calls, inputs.step, schedule.leaves)
+            return schedule.step(inputs, self.backends, begin, commit)

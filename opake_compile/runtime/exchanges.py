@@ -17,7 +17,7 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.graph import marks
 from opake_compile.graph.sources import Kept, Part, Source, Total
 from opake_compile.graph.spec import spec_of
-from opake_compile.runtime.operands import Operands
+from opake_compile.runtime.bucket import Bucket
 
 Groups = tuple[Any, ...]
 
@@ -45,14 +45,14 @@ def count_collectives(parts: Sequence[tuple[Groups, torch.dtype, torch.device]])
 class Output(NamedTuple):
     """A node that a bucket's stage gives its part of."""
 
-    operands: Operands
+    bucket: Bucket
     stage: int
     node: Node
 
     @property
     def groups(self) -> Groups:
         """The processes to add it up over. Only split axes count, so a replica counts once."""
-        sharding, spec = self.operands.bucket.leaf.sharding, spec_of(self.node.all_input_nodes[0])
+        sharding, spec = self.bucket.leaf.sharding, spec_of(self.node.all_input_nodes[0])
         if sharding is None:
             return ()
         if self.node.target is marks.shard_sum:
@@ -71,10 +71,10 @@ class GlobalSum:
 
     def __init__(self) -> None:
         self.parts: dict[tuple[Groups, torch.device], list[Output]] = {}
-        self.readers: list[tuple[Operands, str]] = []
+        self.readers: list[tuple[Bucket, str]] = []
         self.values: dict[torch.device, Tensor] = {}
         self._sums: list[tuple[Any, Any, Tensor, Groups]] = []
-        self._slices: list[tuple[Operands, Tensor]] = []
+        self._slices: list[tuple[Bucket, Tensor]] = []
 
     @property
     def tensor(self) -> Tensor:
@@ -84,31 +84,31 @@ class GlobalSum:
     def open(self) -> None:
         """Make the memory for the parts and the sum."""
         first = next(iter(self.parts.values()))[0]
-        lead = first.operands.bucket.operands[Part(first.node)].shape({})
+        lead = first.bucket.operands[Part(first.node)].shape({})
         devices = [device for _, device in self.parts]
-        for device in dict.fromkeys([*devices, *(r.bucket.leaf.device for r, _ in self.readers)]):
+        for device in dict.fromkeys([*devices, *(r.leaf.device for r, _ in self.readers)]):
             self.values[device] = torch.zeros(lead, dtype=torch.float64, device=device)
         for (groups, device), outputs in self.parts.items():
-            counts = [output.operands.bucket.rows(output.stage) for output in outputs]
+            counts = [output.bucket.rows(output.stage) for output in outputs]
             rows = torch.zeros((sum(map(sum, counts)), *lead), dtype=torch.float64, device=device)
             for output, own, mine in zip(
                 outputs, counts, rows.split([*map(sum, counts)]), strict=True
             ):
-                views = [mine[at] for at in itertools.accumulate(own[:-1], initial=0)]
-                _set(output.operands, Part(output.node), views)
-                self._slices.append((output.operands, mine))
+                views = [mine[i] for i in itertools.accumulate(own[:-1], initial=0)]
+                _set(output.bucket, Part(output.node), views)
+                self._slices.append((output.bucket, mine))
             total = self.values[device] if len(self.parts) == 1 else torch.empty_like(rows[0])
             # torch's own sum on a CPU depends on the number of threads.
             given, out = (rows.numpy(), total.numpy()) if rows.is_cpu else (rows, total)
             self._sums.append((given, out, total, groups))
         for reader, name in self.readers:
-            value = self.values[reader.bucket.leaf.device]
-            _set(reader, Total(name), [value] * len(reader.bucket.leaves))
+            value = self.values[reader.leaf.device]
+            _set(reader, Total(name), [value] * len(reader.leaves))
 
     def clear(self) -> None:
         """Before a step, zero the parts that no row will write."""
-        for operands, rows in self._slices:
-            if not operands.active or not operands.is_whole:
+        for bucket, rows in self._slices:
+            if not bucket.active or not bucket.is_whole:
                 rows.zero_()
 
     def add_locally(self) -> list[tuple[Tensor, Groups]]:
@@ -130,7 +130,7 @@ class GlobalSum:
     def follow(self, empty: bool = False) -> None:
         """Make the sum with operations that autograd and vmap can follow, or get ready to."""
         outputs = list(itertools.chain.from_iterable(self.parts.values()))
-        columns = [output.operands.bucket.columns[Part(output.node)] for output in outputs]
+        columns = [output.bucket.columns[Part(output.node)] for output in outputs]
         parts = [part for column in columns if not empty for part in column.tensors.values()]
         for column in columns:
             column.tensors = {}
@@ -140,13 +140,13 @@ class GlobalSum:
         elif not empty:  # no leaf of this step has a part in it
             self.values = {torch.device("cpu"): torch.zeros((), dtype=torch.float64, device="cpu")}
         for reader, name in self.readers:
-            value = None if empty else self.tensor.to(reader.bucket.leaf.device)
-            reader.bucket.columns[Total(name)].tensors = [value] * len(reader.bucket.leaves)
+            value = None if empty else self.tensor.to(reader.leaf.device)
+            reader.columns[Total(name)].tensors = [value] * len(reader.leaves)
 
 
-def _set(operands: Operands, source: Source, tensors: list[Tensor]) -> None:
-    operands.bucket.columns[source].tensors = tensors
-    operands.addresses(source)[:] = list(map(Tensor.data_ptr, tensors))
+def _set(bucket: Bucket, source: Source, tensors: list[Tensor]) -> None:
+    bucket.columns[source].tensors = tensors
+    bucket.addresses(source)[:] = list(map(Tensor.data_ptr, tensors))
 
 
 @dataclass
@@ -169,12 +169,12 @@ class Exchange:
                 total.follow()
             return
         parts = [part for total in self.totals for part in total.add_locally()]
-        parts += [(_kept(out), out.groups) for out in self.shard_sums if out.operands.active]
+        parts += [(_kept(out), out.groups) for out in self.shard_sums if out.bucket.active]
         all_reduce(parts)
         for total in self.totals:
             total.share()
         for output in self.means:
-            if output.operands.active:
+            if output.bucket.active:
                 dist.all_reduce(_kept(output), group=self.group)
                 _kept(output).div_(dist.get_world_size(self.group))
 
@@ -183,7 +183,7 @@ class Exchange:
         """How many it makes."""
         kinds = [(g, torch.float64, device) for total in self.totals for g, device in total.parts]
         for out in self.shard_sums:
-            kinds.append((out.groups, spec_of(out.node).dtype, out.operands.bucket.leaf.device))
+            kinds.append((out.groups, spec_of(out.node).dtype, out.bucket.leaf.device))
         return count_collectives(kinds) + len(self.means)
 
     @property
@@ -193,5 +193,5 @@ class Exchange:
 
 
 def _kept(output: Output) -> Tensor:
-    flat: Tensor = output.operands.bucket.columns[Kept(output.node)].tensors.flat
+    flat: Tensor = output.bucket.columns[Kept(output.node)].tensors.flat
     return flat

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from opake_compile.graph.host import Number
 from opake_compile.graph.sources import Hyper, Source
+from opake_compile.tracing.config import GroupValues, RuleConfig
 from opake_compile.tracing.outside import OUTSIDE, outside_of
-from opake_compile.tracing.recipe import Hypers, Recipe
 
 Group = Mapping[str, Any]
 _FROZEN = {float, int, bool, str, type(None)}
 
 
 class _Setting(NamedTuple):
-    """One key, in every group. `Hypers` explains the fields.
+    """One key, in every group. `GroupValues` explains the fields.
 
     Attributes:
         given: The objects in the groups, if none of them can change without being replaced.
@@ -35,24 +35,24 @@ def _is_frozen(value: Any) -> bool:
     return type(value) in _FROZEN or (type(value) is tuple and all(map(_is_frozen, value)))
 
 
-def _read(recipes: Sequence[Recipe], key: str, given: list[Any], step: int) -> _Setting:
+def _read(configs: Sequence[RuleConfig], key: str, given: list[Any], step: int) -> _Setting:
     if set(map(type, given)) == {float} and min(given) >= 0 and not math.isnan(sum(given)):
         numbers: dict[Source, list[Number]] = {Hyper(key): given}
         return _Setting(given, given, numbers, numbers, ((float,),) * len(given))
     values = given
-    is_clip = any(r.addresses.get(key, ("",))[-1] == "update_rms_clip" for r in set(recipes))
+    is_clip = any(r.addresses.get(key, ("",))[-1] == "update_rms_clip" for r in set(configs))
     if is_clip and any(value is not None for value in given):
         # A group that is not clipped still counts in the RMS of the others.
         values = [math.inf if value is None else value for value in given]
-    known: dict[tuple[Recipe, int], Hypers] = {}
-    for recipe, value in zip(recipes, values, strict=True):
-        if (recipe, id(value)) not in known:
-            known[recipe, id(value)] = (
-                recipe.resolve({key: value}, step, [key])
-                if key in recipe.addresses
-                else Hypers({key: None}, {}, {}, ())
+    known: dict[tuple[RuleConfig, int], GroupValues] = {}
+    for config, value in zip(configs, values, strict=True):
+        if (config, id(value)) not in known:
+            known[config, id(value)] = (
+                config.resolve({key: value}, step, [key])
+                if key in config.addresses
+                else GroupValues({key: None}, {}, {}, ())
             )
-    each = [known[recipe, id(value)] for recipe, value in zip(recipes, values, strict=True)]
+    each = [known[config, id(value)] for config, value in zip(configs, values, strict=True)]
     sources = {source for hypers in known.values() for source in hypers.numbers}
     return _Setting(
         given if all(map(_is_frozen, given)) else None,
@@ -64,26 +64,26 @@ def _read(recipes: Sequence[Recipe], key: str, given: list[Any], step: int) -> _
 
 
 class Hyperparameters:
-    """What the groups held at some step. `at` gives the same object while nothing changes.
+    """What the groups held at some step. `for_step` gives the same object while nothing changes.
 
     Attributes:
-        recipes: The rule of each group.
+        configs: The rule of each group.
         numbers: For each input of a graph, its value in each group. So is `readable`.
         structure: What the traces depend on besides those.
     """
 
     def __init__(
         self,
-        recipes: Sequence[Recipe],
+        configs: Sequence[RuleConfig],
         groups: Sequence[Group],
         step: int,
         last: Hyperparameters | None = None,
     ) -> None:
-        self.recipes = recipes
+        self.configs = configs
         if last is None:
-            getters = {recipe: operator.itemgetter(*recipe.addresses) for recipe in recipes}
-            self._getters = [getters[recipe] for recipe in recipes]
-            self._keys = list({key: None for recipe in getters for key in recipe.addresses})
+            getters = {config: operator.itemgetter(*config.addresses) for config in configs}
+            self._getters = [getters[config] for config in configs]
+            self._keys = list({key: None for config in getters for key in config.addresses})
             self._outsides = list(filter(None, map(outside_of, getters)))
         else:
             self._getters, self._keys, self._outsides = last._getters, last._keys, last._outsides
@@ -93,7 +93,7 @@ class Hyperparameters:
         for key in self._keys:
             given, setting = [group.get(key) for group in groups], last and last._settings[key]
             if not (setting and setting.given and all(map(operator.is_, given, setting.given))):
-                setting = _read(recipes, key, given, step)
+                setting = _read(configs, key, given, step)
             self._settings[key] = setting
             self.numbers.update(setting.numbers)
             self.readable.update(setting.readable)
@@ -102,11 +102,11 @@ class Hyperparameters:
         )
         self._version = self._look_outside()
         if self._version:  # graphs from before the first change have no guard on it
-            self.readable[OUTSIDE] = [self._version] * len(recipes)
+            self.readable[OUTSIDE] = [self._version] * len(configs)
             self.structure += (OUTSIDE,)
         is_frozen = all(setting.given for setting in self._settings.values())
         self._given = self._all_of(groups) if is_frozen else None
-        self._by_group: dict[int, Hypers] = {}
+        self._by_group: dict[int, GroupValues] = {}
 
     def _look_outside(self) -> int:
         """A number that rises whenever a global or a closure of one of the rules changes."""
@@ -115,21 +115,21 @@ class Hyperparameters:
     def _all_of(self, groups: Sequence[Group]) -> list[Any]:
         return list(itertools.chain.from_iterable(map(operator.call, self._getters, groups)))
 
-    def at(self, groups: Sequence[Group], step: int) -> Hyperparameters:
+    def for_step(self, groups: Sequence[Group], step: int) -> Hyperparameters:
         """The hyper-parameters of as many groups, with the same rules, at another step."""
         if self._given and all(map(operator.is_, self._all_of(groups), self._given)):
             if not self._outsides or self._look_outside() == self._version:
                 return self
-        return Hyperparameters(self.recipes, groups, step, self)
+        return Hyperparameters(self.configs, groups, step, self)
 
     def __len__(self) -> int:
-        return len(self.recipes)
+        return len(self.configs)
 
-    def __getitem__(self, group: int) -> Hypers:
+    def __getitem__(self, group: int) -> GroupValues:
         if group not in self._by_group:
-            recipe = self.recipes[group]
-            values = {key: self._settings[key].values[group] for key in recipe.addresses}
-            hypers = recipe.resolve(values, 0)
+            config = self.configs[group]
+            values = {key: self._settings[key].values[group] for key in config.addresses}
+            hypers = config.resolve(values, 0)
             if self._version:
                 hypers.readable[OUTSIDE] = self._version
                 hypers = hypers._replace(structure=(*hypers.structure, OUTSIDE))

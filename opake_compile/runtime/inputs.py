@@ -1,4 +1,4 @@
-"""What a front hands the runtime for one step."""
+"""What an optimizer hands the runtime for one step."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Inputs:
     Attributes:
         tensors: The gradients, and the parameters and further streams if there are any.
         sigma: One for all leaves, or a list.
-        state: The step edits it, and the front keeps it only if all goes well.
+        state: The step edits it, and the optimizer keeps it only if all goes well.
         step: The optimizer's count of the steps before this one.
         streams: The further streams among the tensors. `past_streams` are those of earlier steps.
         keys: For each stream of noise that a pass added, its 32 bytes.

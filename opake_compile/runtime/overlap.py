@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,14 +14,14 @@ from torch import Tensor
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph.sources import PARAM, OldState, Source
+from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.operands import Operands
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import shaped
 
 
-class _Use(NamedTuple):
+class _Access(NamedTuple):
     source: Source
     place: int
     leaf: Leaf
@@ -30,25 +31,12 @@ class _Use(NamedTuple):
 class Overlaps:
     """Finds them among the operands of some buckets."""
 
-    def __init__(self, buckets: Sequence[Operands]) -> None:
-        self._bytes = {
-            operands: np.array(
-                [
-                    [
-                        np.prod(shaped(leaf, b.specs[s], b.vmap_shape)[0], dtype=int)
-                        for leaf in b.leaves
-                    ]
-                    for s in b.given
-                ]
-            )
-            * np.array([[b.operands[s].dtype.itemsize] for s in b.given])
-            for operands in buckets
-            for b in [operands.bucket]
-        }
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self._bytes = {bucket: _bytes_given(bucket) for bucket in buckets}
 
-    def separate(self, buckets: Sequence[Operands], inputs: Inputs) -> bool:
+    def separate(self, buckets: Sequence[Bucket], inputs: Inputs) -> bool:
         """Copy what shares memory with something written, and give whether anything was."""
-        starts = np.concatenate([operands.pointers for operands in buckets])
+        starts = np.concatenate([bucket.pointers for bucket in buckets])
         sizes = [self._bytes[b] if b.is_whole else self._bytes[b][:, b.active] for b in buckets]
         ends, order = starts + np.concatenate(sizes, axis=None), starts.argsort(kind="stable")
         starts, ends = starts[order], ends[order]
@@ -56,11 +44,11 @@ class Overlaps:
         later = ((reach[:-1] > starts[1:]) & (ends[1:] > starts[1:])).nonzero()[0] + 1
         if not len(later):
             return False
-        owners = [(b, at) for b in buckets for at in range(len(b.pointers))]
+        owners = [(b, i) for b in buckets for i in range(len(b.pointers))]
         copied: set[tuple[Source, int]] = set()
         for second in later.tolist():
             for first in (ends[:second] > starts[second]).nonzero()[0].tolist():
-                a, b = (_use(*owners[order[at]]) for at in (first, second))
+                a, b = (_use(*owners[order[i]]) for i in (first, second))
                 if a.leaf.device != b.leaf.device or not (a.is_written or b.is_written):
                     continue
                 if a.source == b.source == PARAM:
@@ -77,10 +65,20 @@ class Overlaps:
         return bool(copied)
 
 
-def _use(operands: Operands, pointer: int) -> _Use:
-    bucket, (source, at) = operands.bucket, operands.owner(pointer)
+def _bytes_given(bucket: Bucket) -> np.ndarray:
+    """For each column that a step brings, the size of each leaf's tensor."""
+    rows = []
+    for source in bucket.given:
+        spec, width = bucket.specs[source], bucket.operands[source].dtype.itemsize
+        shapes = (shaped(leaf, spec, bucket.vmap_shape)[0] for leaf in bucket.leaves)
+        rows.append([width * math.prod(shape) for shape in shapes])
+    return np.array(rows)
+
+
+def _use(bucket: Bucket, pointer: int) -> _Access:
+    source, i = bucket.owner(pointer)
     is_written = isinstance(source, OldState) or (source == PARAM and bucket.mode == Mode.IN_PLACE)
-    return _Use(source, bucket.indices[at], bucket.leaves[at], is_written)
+    return _Access(source, bucket.indices[i], bucket.leaves[i], is_written)
 
 
 def _shared(a: Leaf, b: Leaf) -> ConfigurationError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +18,6 @@ from opake_compile.runtime.arguments import Arguments
 from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.exchanges import Exchange, GlobalSum, Output
 from opake_compile.runtime.leaves import Leaf, Leaves
-from opake_compile.runtime.operands import Operands
 
 StreamDtypes = Mapping[Source, Sequence[torch.dtype | None]]
 
@@ -31,12 +30,12 @@ class _SolverFailed(ConfigurationError, torch.linalg.LinAlgError):  # type: igno
 class RunStage:
     """An entry of a schedule: one stage over one bucket. It is built when it first has work."""
 
-    operands: Operands
+    bucket: Bucket
     stage: int
     launches: list[Launch] | None = field(default=None, repr=False)
 
     def __call__(self) -> None:
-        if active := self.operands.active:
+        if active := self.bucket.active:
             for launch in self.launches or ():
                 try:
                     launch(active)
@@ -46,34 +45,35 @@ class RunStage:
 
     def _blame(self, launch: Launch) -> None:
         """Find the leaf that a solver failed on. A stage with a solver only reads."""
-        bucket = self.operands.bucket
-        for at in self.operands.active:
+        bucket = self.bucket
+        for i in bucket.active:
             try:
-                launch([at])
+                launch([i])
             except torch.linalg.LinAlgError as error:
                 advice = (
                     " If a gradient has a NaN or an infinity, skip_nonfinite=True skips the step."
                 )
                 raise _SolverFailed(
-                    f"A solver in {bucket.program.recipe.name} failed on "
-                    f"{bucket.leaves[at].name!r}, and nothing was changed."
+                    f"A solver in {bucket.program.config.name} failed on "
+                    f"{bucket.leaves[i].name!r}, and nothing was changed."
                     f"{'' if bucket.program.graph.taken is not None else advice}\n{error}"
                 ) from None
 
 
 def make_buckets(
     leaves: Leaves,
-    programs_for: Callable[[Leaf], Sequence[Program]],
+    programs: Mapping[int, Sequence[Program]],
+    sums: Mapping[Program, dict[str, str]],
     dtypes: StreamDtypes,
     mode: Mode,
 ) -> list[Bucket]:
     """The buckets. What sorts the leaves is the same in every process, so their order is too."""
     members: dict[tuple[Program, Layout, object], list[tuple[int, Leaf]]] = {}
     for index, leaf in enumerate(leaves.items):
-        if leaf is None or 0 in leaf.shape:
+        if leaf is None or index not in programs:
             continue
         streams = tuple((source, own[index] or leaf.dtype) for source, own in dtypes.items())
-        for program in programs_for(leaf):
+        for program in programs[index]:
             seen = leaf
             if program.graph.needs_whole_leaf:
                 seen = leaf._replace(sharding=None, local_shape=leaf.shape, order=None, dense=True)
@@ -91,7 +91,7 @@ def make_buckets(
     for (program, layout, _), items in members.items():
         indices, own = map(list, zip(*items, strict=True))
         shared = arguments.setdefault(own[0].device, Arguments(own[0].device))
-        buckets.append(Bucket(indices, own, program, layout, mode, shared))
+        buckets.append(Bucket(indices, own, program, layout, mode, shared, sums[program]))
     return buckets
 
 
@@ -100,42 +100,42 @@ def _sums_among(nodes: Sequence[Node], names: Mapping[str, str]) -> list[str]:
 
 
 def order_reads(
-    buckets: Sequence[Operands], mode: Mode
+    buckets: Sequence[Bucket], mode: Mode
 ) -> tuple[list[RunStage | Exchange], dict[str, GlobalSum]]:
     """The stages that read, in rounds with an exchange after each; and the global sums."""
-    totals = {name: GlobalSum() for operands in buckets for name in operands.parts.values()}
-    for operands in buckets:
-        for source in operands.bucket.columns:
+    totals = {name: GlobalSum() for bucket in buckets for name in bucket.parts.values()}
+    for bucket in buckets:
+        for source in bucket.columns:
             if isinstance(source, Total):
-                totals[operands.sums[source.name]].readers.append((operands, source.name))
+                totals[bucket.sums[source.name]].readers.append((bucket, source.name))
     entries: list[RunStage | Exchange] = []
-    waiting = {b: 0 for b in buckets if len(b.bucket.tables) > 1}
+    waiting = {b: 0 for b in buckets if len(b.tables) > 1}
     open_ = dict(totals)
     while waiting:
-        exchange, before = Exchange(mode, buckets[0].bucket.program.target.group), len(entries)
-        for operands, at in list(waiting.items()):
-            bucket, stage = operands.bucket, operands.bucket.program.stages[at]
-            if not open_.keys().isdisjoint(_sums_among(stage.inputs, operands.sums)):
+        exchange, before = Exchange(mode, buckets[0].program.target.group), len(entries)
+        for bucket, i in list(waiting.items()):
+            stage = bucket.program.stages[i]
+            if not open_.keys().isdisjoint(_sums_among(stage.inputs, bucket.sums)):
                 continue
-            entries.append(RunStage(operands, at))
-            for output in (Output(operands, at, node) for node in stage.outputs):
+            entries.append(RunStage(bucket, i))
+            for output in (Output(bucket, i, node) for node in stage.outputs):
                 if output.node.target is marks.global_sum:
-                    parts = totals[operands.parts[str(output.node.kwargs["name"])]].parts
+                    parts = totals[bucket.parts[str(output.node.kwargs["name"])]].parts
                     parts.setdefault((output.groups, bucket.leaf.device), []).append(output)
                 elif output.node.target is marks.shard_sum:
                     exchange.shard_sums.append(output)
                 elif output.node.target in marks.MEANS and exchange.group is not None:
                     exchange.means.append(output)
-            waiting[operands] += 1
-            if at + 2 == len(bucket.tables):
-                del waiting[operands]
+            waiting[bucket] += 1
+            if i + 2 == len(bucket.tables):
+                del waiting[bucket]
         if len(entries) == before:
             raise RuleError("The global sums of the rule's branches wait for each other.")
         unfinished = {
             name
-            for operands, at in waiting.items()
-            for stage in operands.bucket.program.stages[at:]
-            for name in _sums_among(stage.outputs, operands.parts)
+            for bucket, i in waiting.items()
+            for stage in bucket.program.stages[i:]
+            for name in _sums_among(stage.outputs, bucket.parts)
         }
         exchange.totals = [open_.pop(name) for name in list(open_) if name not in unfinished]
         entries.append(exchange)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opake_compile.compiler.kernels import Mode
+from opake_compile.backends.table import Column
+from opake_compile.compiler.kernels import Mode, Operand
+from opake_compile.compiler.program import Program
 from opake_compile.compiler.rounding import rounding_seed
 from opake_compile.graph.host import Number, Numbers, as_tensor
 from opake_compile.graph.sources import (
@@ -23,14 +26,24 @@ from opake_compile.graph.sources import (
     Size,
     Source,
 )
-from opake_compile.runtime.bucket import Bucket, Pick
+from opake_compile.runtime.arguments import Arguments
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
+from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.state import ModelNumber
 
 _LARGE = 1e38
 _PLAIN = {float, int}
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
+
+Pick = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def picker(indices: Sequence[int]) -> Pick:
+    """A function that gives the entries of a list at these places, which are in rising order."""
+    if not indices or indices[-1] - indices[0] == len(indices) - 1:
+        return operator.itemgetter(slice(indices[0], indices[-1] + 1) if indices else slice(0))
+    return operator.itemgetter(*indices)
 
 
 def gather(values: Sequence[Any]) -> Numbers:
@@ -62,21 +75,25 @@ def spread(value: Numbers, count: int, kind: type = float) -> list[Any]:
 
 
 def settings(
-    bucket: Bucket, sources: Iterable[Source], by_group: Mapping[Source, list[Number]], pick: Pick
+    program: Program,
+    leaves: Sequence[Leaf],
+    sources: Iterable[Source],
+    by_group: Mapping[Source, list[Number]],
+    pick: Pick,
 ) -> dict[Source, Numbers]:
     """The hyper-parameters, options and sizes among some inputs, for the picked leaves."""
     result: dict[Source, Numbers] = {}
-    options = bucket.program.target.options
+    options = program.target.options
     for source in sources:
         if isinstance(source, Size):
-            result[source] = gather([leaf.shape[source.axis] for leaf in pick(bucket.leaves)])
+            result[source] = gather([leaf.shape[source.axis] for leaf in pick(leaves)])
         elif isinstance(source, Scalar) and source.name in options:
             result[source] = float(cast(float, options[source.name]))
         elif isinstance(source, Hyper):
             values = by_group[source]
-            is_shared = len(values) == 1 or bucket.leaves[0].group == bucket.leaves[-1].group
-            leaves = bucket.leaves[:1] if is_shared else pick(bucket.leaves)
-            result[source] = gather([values[leaf.group] for leaf in leaves])
+            is_shared = len(values) == 1 or leaves[0].group == leaves[-1].group
+            picked = leaves[:1] if is_shared else pick(leaves)
+            result[source] = gather([values[leaf.group] for leaf in picked])
     return result
 
 
@@ -87,17 +104,27 @@ class Scalars:
         model: The state that its rule keeps for the whole model.
     """
 
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(
+        self,
+        program: Program,
+        leaves: Sequence[Leaf],
+        indices: Sequence[int],
+        operands: Mapping[Source, Operand],
+        columns: Mapping[Source, Column],
+        arguments: Arguments,
+        mode: Mode,
+    ) -> None:
         self.model: dict[str, ModelNumber] = {}
-        self._bucket, self._program, count = bucket, bucket.program, len(bucket.leaves)
+        self._program, self._leaves, self._indices = program, leaves, indices
+        self._columns, self._arguments, count = columns, arguments, len(leaves)
+        self._is_followed = mode == Mode.DIFFERENTIABLE
         self._places = {}
         for source in (SCALARS, INTEGERS):
-            (width,), dtype = bucket.operands[source].shape({}), bucket.operands[source].dtype
+            (width,), dtype = operands[source].shape({}), operands[source].dtype
             words = -(-count * width * dtype.itemsize // 8)
-            self._places[source] = bucket.arguments.reserve(words), words, width, dtype
+            self._places[source] = arguments.reserve(words), words, width, dtype
         self._host: dict[Source, np.ndarray] = {}
         self._uses_sigma = SIGMA in self._program.numbers.sources
-        program = self._program
         self._asked = [
             (IsNew(slot.encodes or name), program.stored_name[name])
             for name, slot in program.graph.slots.items()
@@ -112,12 +139,12 @@ class Scalars:
 
     def open(self) -> None:
         """Take their places among the arguments."""
-        bucket, arguments, count = self._bucket, self._bucket.arguments, len(self._bucket.leaves)
+        arguments, count = self._arguments, len(self._leaves)
         for source, (first, words, width, dtype) in self._places.items():
             host = arguments.host[first : first + words].view(_NUMPY[dtype])
             self._host[source] = host[: count * width].reshape(count, width)
-            if bucket.mode != Mode.DIFFERENTIABLE:
-                column, table = bucket.columns[source], arguments.tensor[first : first + words]
+            if not self._is_followed:
+                column, table = self._columns[source], arguments.tensor[first : first + words]
                 column.tensors = table.view(dtype)[: count * width].view(count, width)
                 addresses = arguments.address(first) + width * dtype.itemsize * np.arange(count)
                 arguments.host[column.slot : column.slot + count] = addresses
@@ -129,7 +156,7 @@ class Scalars:
         program, columns, model = self._program, inputs.state.columns, self.model
         if self._for[0] is not inputs.hypers or self._for[1] is not rows:
             sources = program.numbers.sources
-            self._settings = settings(self._bucket, sources, inputs.hypers.numbers, own)
+            self._settings = settings(program, self._leaves, sources, inputs.hypers.numbers, own)
             self._for = inputs.hypers, rows
         given = self._settings | shared
         given[STEP] = self._steps = gather(pick(columns["step"])) + 1
@@ -138,8 +165,8 @@ class Scalars:
             given[SIGMA] = gather(pick(sigma)) if isinstance(sigma, list) else sigma
         for is_new, name in self._asked:
             started = inputs.state.started.get(name)
-            indices = own(self._bucket.indices) if started else ()
-            given[is_new] = gather([int(at in started) for at in indices]) if started else 0
+            indices = own(self._indices) if started else ()
+            given[is_new] = gather([int(i in started) for i in indices]) if started else 0
         for name, old in program.host_sources:
             is_shared = program.slots[name].shared
             given[old] = gather(
@@ -157,46 +184,45 @@ class Scalars:
             self._host[SCALARS][rows, :floats] = numbers[:floats]
         else:
             with np.errstate(all="ignore"):  # too large a number becomes an infinity
-                for source, at, value in self._entries():
+                for source, i, value in self._entries():
                     if not isinstance(value, Tensor):
-                        self._host[source][rows, at] = value
+                        self._host[source][rows, i] = value
         if program.rounds:
             self._host[INTEGERS][:, -1] = rounding_seed(inputs.step)
 
     def _entries(self) -> list[tuple[Source, int, Any]]:
-        places = [(SCALARS, at) for at in range(len(self._program.scalars))]
-        places += [(INTEGERS, at) for at in range(len(self._program.integers))]
+        places = [(SCALARS, i) for i in range(len(self._program.scalars))]
+        places += [(INTEGERS, i) for i in range(len(self._program.integers))]
         return [(*place, value) for place, value in zip(places, self._numbers, strict=False)]
 
     def join_on_device(self, active: Sequence[int]) -> None:
         """After the upload, add the numbers that are tensors."""
-        bucket, is_followed = self._bucket, self._bucket.mode == Mode.DIFFERENTIABLE
-        if not (self._on_device or is_followed):
+        if not (self._on_device or self._is_followed):
             return
-        device, entries = bucket.leaf.device, self._entries()
+        device, entries = self._arguments.device, self._entries()
         for source, host in self._host.items():
-            column = bucket.columns[source]
-            late = {at: v for own, at, v in entries if own == source and isinstance(v, Tensor)}
-            if is_followed:
+            column = self._columns[source]
+            late = {i: v for own, i, v in entries if own == source and isinstance(v, Tensor)}
+            if self._is_followed:
                 table = torch.from_numpy(host[list(active)]).to(device)
-                parts = [late.get(at, part) for at, part in enumerate(table.unbind(1))]
+                parts = [late.get(i, part) for i, part in enumerate(table.unbind(1))]
                 parts = [part.to(device, table.dtype).expand(len(active)) for part in parts]
                 column.tensors = dict(zip(active, torch.stack(parts, 1), strict=True))
             elif late:
                 rows = torch.tensor(active).to(device, non_blocking=True)
-                for at, value in late.items():
+                for i, value in late.items():
                     value = value.detach().to(device, column.tensors.dtype)
-                    column.tensors[:, at].index_copy_(0, rows, value.expand(len(active)))
+                    column.tensors[:, i].index_copy_(0, rows, value.expand(len(active)))
 
     def finish(self, totals: Mapping[str, Tensor]) -> None:
         """Compute the numbers that had to wait for the global sums, in float64."""
-        program, bucket = self._program, self._bucket
+        program = self._program
         assert program.late is not None
-        device, floats = bucket.leaf.device, len(program.scalars)
+        device, floats = self._arguments.device, len(program.scalars)
         scalars = _OnDevice(self._numbers, torch.float64, device)
         integers = _OnDevice(self._numbers[floats:], torch.int64, device)
         sums = [totals[str(node.kwargs["name"])].to(device) for node in program.late.inputs]
-        with torch.set_grad_enabled(bucket.mode == Mode.DIFFERENTIABLE):
+        with torch.set_grad_enabled(self._is_followed):
             late = [value.double() for value in program.late.module(scalars, integers, *sums)]
         is_readable = device.type == "cpu" and not in_transform(late)
         self._late = [v.numpy()[()] if is_readable and not v.requires_grad else v for v in late]
@@ -231,5 +257,5 @@ class _OnDevice:
     def __init__(self, numbers: list[Any], dtype: torch.dtype, device: torch.device) -> None:
         self._numbers, self._dtype, self._device = numbers, dtype, device
 
-    def __getitem__(self, at: int) -> Tensor:
-        return as_tensor(self._numbers[at], self._dtype, self._device)
+    def __getitem__(self, i: int) -> Tensor:
+        return as_tensor(self._numbers[i], self._dtype, self._device)

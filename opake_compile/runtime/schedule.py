@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.backends import per_leaf
-from opake_compile.backends.chain import Chain
+from opake_compile.backends.selector import BackendSelector
 from opake_compile.compiler.kernels import Mode
-from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph.host import Number
 from opake_compile.graph.sources import GRAD, PARAM, Elements, Source, Stream
-from opake_compile.graph.spec import Shape
-from opake_compile.runtime import overlap
+from opake_compile.runtime import overlap, whole_leaves
+from opake_compile.runtime.bucket import Bucket
+from opake_compile.runtime.exchanges import Exchange, GlobalSum
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.inputs import Inputs
-from opake_compile.runtime.leaves import Leaf, Leaves
-from opake_compile.runtime.meeting import shared_names
-from opake_compile.runtime.operands import Operands
-from opake_compile.runtime.planning import RunStage, StreamDtypes, make_buckets, order_reads
+from opake_compile.runtime.interrupts import Uninterrupted
+from opake_compile.runtime.leaves import Leaves
+from opake_compile.runtime.planning import RunStage
 from opake_compile.runtime.scalars import settings
 from opake_compile.runtime.state import ModelNumber
 from opake_compile.tracing.options import NOISE_UNDER_VMAP
@@ -44,13 +44,13 @@ class Schedule:
     def __init__(
         self,
         leaves: Leaves,
-        programs_for: Callable[[Leaf], Sequence[Program]],
-        dtypes: StreamDtypes,
+        buckets: list[Bucket],
+        reads: list[RunStage | Exchange],
+        totals: dict[str, GlobalSum],
         mode: Mode,
-        vmap_shape: Shape,
     ) -> None:
-        self.leaves, self.mode, self._vmap_shape = leaves, mode, vmap_shape
-        self.buckets = make_buckets(leaves, programs_for, dtypes, mode)
+        self.leaves, self.buckets, self.mode = leaves, buckets, mode
+        self.reads, self.totals = reads, totals
         self.programs = list(dict.fromkeys(bucket.program for bucket in self.buckets))
         self.slots = list(dict.fromkeys(name for p in self.programs for name in p.slots))
         self.draws = list(dict.fromkeys(stream for p in self.programs for stream in p.draws))
@@ -61,15 +61,13 @@ class Schedule:
             for index in bucket.indices * bucket.program.graph.needs_whole_leaf
         }
         self.arguments = list(dict.fromkeys(bucket.arguments for bucket in self.buckets))
-        self.sums = shared_names(self.programs)
-        self._operands = [Operands(bucket, self.sums[bucket.program]) for bucket in self.buckets]
+        self.sums = {bucket.program: bucket.sums for bucket in buckets}
         self._share_model_state()
         self._has_branches = any(program.answers for program in self.programs)
-        self.reads, self.totals = order_reads(self._operands, mode)
-        self.writes = [RunStage(b, len(b.bucket.tables) - 1) for b in self._operands]
+        self.writes = [RunStage(b, len(b.tables) - 1) for b in self.buckets]
         self.stages = [entry for entry in (*self.reads, *self.writes) if type(entry) is RunStage]
         self.counts: dict[str, int] = {}
-        self._empty = [at for at, leaf in enumerate(leaves.items) if leaf and 0 in leaf.shape]
+        self._empty = [i for i, leaf in enumerate(leaves.items) if leaf and 0 in leaf.shape]
         self._everyone = sum(leaf is not None for leaf in leaves.items)
         self._on_a_gpu = any(arguments.device.type == "cuda" for arguments in self.arguments)
         self._unbuilt: list[RunStage] | None = None
@@ -79,22 +77,22 @@ class Schedule:
 
     def _share_model_state(self) -> None:
         """Groups with the same rule share it, whatever their arguments and wrappers."""
-        holders: dict[Any, list[tuple[str, Operands]]] = {}
-        for operands in self._operands:
-            for name, slot in operands.bucket.program.slots.items():
+        holders: dict[Any, list[tuple[str, Bucket]]] = {}
+        for bucket in self.buckets:
+            for name, slot in bucket.program.slots.items():
                 if slot.shared:
-                    holders.setdefault(slot.identity or name, []).append((name, operands))
+                    holders.setdefault(slot.identity or name, []).append((name, bucket))
         for members in holders.values():
             leaves: dict[str, set[int]] = {}
-            for name, operands in members:
-                leaves.setdefault(name, set()).update(operands.bucket.indices)
+            for name, bucket in members:
+                leaves.setdefault(name, set()).update(bucket.indices)
             number = ModelNumber({name: sorted(indices) for name, indices in leaves.items()})
-            for name, operands in members:
-                operands.scalars.model[name] = number
+            for name, bucket in members:
+                bucket.scalars.model[name] = number
 
-    def _check_branches(self, inputs: Inputs) -> None:
+    def _check_branches(self, active: list[Bucket], inputs: Inputs) -> None:
         """A branch that no early step takes was passed over if it could not be traced."""
-        taken = {index for operands in self._active for index in operands.indices}
+        taken = {index for bucket in active for index in bucket.active_indices}
         for index, grad in enumerate(inputs.tensors[GRAD]):
             if grad is not None and index not in taken and index not in self._empty:
                 raise RuleError(
@@ -115,7 +113,8 @@ class Schedule:
         if hypers is not self._agreed:
             for bucket in self.buckets:
                 sources = bucket.program.guards.sources
-                if not bucket.program.agrees(settings(bucket, sources, hypers.readable, tuple)):
+                numbers = settings(bucket.program, bucket.leaves, sources, hypers.readable, tuple)
+                if not bucket.program.agrees(numbers):
                     return False
             self._agreed = hypers
         return True
@@ -127,29 +126,70 @@ class Schedule:
         with torch.inference_mode(False):
             for arguments in self.arguments:
                 arguments.allocate(self.mode != Mode.DIFFERENTIABLE)
-            for operands in self._operands:
-                operands.open()
+            for bucket in self.buckets:
+                bucket.open()
             for total in self.totals.values() if self.mode != Mode.DIFFERENTIABLE else ():
                 total.open()
         if self.mode in (Mode.IN_PLACE, Mode.REUSE_STATE):
             if all(arguments.device.type != "meta" for arguments in self.arguments):
-                self._overlaps = overlap.Overlaps(self._operands)
+                self._overlaps = overlap.Overlaps(self.buckets)
         self._unbuilt = list(self.stages)
 
-    def _build(self, chain: Chain) -> None:
+    def _build(self, backends: BackendSelector) -> None:
         for entry in self._unbuilt or ():
-            bucket = entry.operands.bucket
-            if entry.operands.active and entry.launches is None:
+            bucket = entry.bucket
+            if bucket.active and entry.launches is None:
                 table = bucket.tables[entry.stage]
                 if self.mode == Mode.DIFFERENTIABLE:
                     entry.launches = [per_leaf.differentiable(table)]
                 else:
                     with torch.inference_mode(False):
-                        entry.launches = chain.launches(table, bucket.arguments.tensor)
+                        entry.launches = backends.launches(table, bucket.arguments.tensor)
         self._unbuilt = [entry for entry in self._unbuilt or () if entry.launches is None]
 
-    def read(self, inputs: Inputs, chain: Chain) -> None:
-        """Refresh the addresses and scalars, and run all that changes nothing."""
+    def step(
+        self,
+        inputs: Inputs,
+        backends: BackendSelector,
+        begin: Callable[[], None] | None,
+        commit: Callable[[], None] | None,
+    ) -> list[Tensor | None]:
+        """Take a step, and give each leaf's update unless it is in place.
+
+        Args:
+            begin: Runs when nothing more can be refused, just before the first write.
+            commit: Runs after the last. No signal's handler runs from one to the other.
+        """
+        try:
+            params = whole_leaves.gather(self.whole, self.leaves, inputs) if self.whole else []
+            active = self._load(inputs)
+            if self._unbuilt:
+                self._build(backends)
+            self._prepare(active, inputs)
+            for entry in self.reads:
+                entry()
+            for bucket in active:
+                if bucket.program.late is not None:
+                    totals = {own: self.totals[name].tensor for own, name in bucket.sums.items()}
+                    bucket.scalars.finish(totals)
+            with Uninterrupted():
+                if begin is not None:
+                    begin()
+                for entry in self.writes:
+                    entry()
+                updates = self._results(active, inputs)
+                if self.whole:
+                    in_place = params if self.mode == Mode.IN_PLACE else None
+                    whole_leaves.scatter(self.whole, self.leaves, inputs, in_place, updates)
+                if commit is not None:
+                    commit()
+            return updates
+        finally:
+            for bucket in self.buckets:
+                bucket.release()
+
+    def _load(self, inputs: Inputs) -> list[Bucket]:
+        """Take the addresses of the step's tensors, and give the buckets that have work."""
         if self._on_a_gpu and torch.cuda.is_current_stream_capturing():
             raise ConfigurationError(
                 "A step cannot be captured in a CUDA graph: its scalars, addresses and keys come "
@@ -162,62 +202,48 @@ class Schedule:
         for name in self.slots:
             inputs.state.column(name)
         everyone = sum([grad is not None for grad in inputs.tensors[GRAD]]) == self._everyone
-        for operands in self._operands:
-            operands.select(inputs, everyone)
-        self._active = active = [operands for operands in self._operands if operands.active]
+        for bucket in self.buckets:
+            bucket.select(inputs, everyone)
+        active = [bucket for bucket in self.buckets if bucket.active]
         if self._has_branches:
-            self._check_branches(inputs)
-        for operands in active:
-            self._moved |= operands.load(inputs)
+            self._check_branches(active, inputs)
+        for bucket in active:
+            self._moved |= bucket.load(inputs)
         if self._moved and self._overlaps and active and self._overlaps.separate(active, inputs):
-            for operands in active:
-                operands.load(inputs)
+            for bucket in active:
+                bucket.load(inputs)
         self._moved = False
-        if self._unbuilt:
-            self._build(chain)
+        return active
 
+    def _prepare(self, active: list[Bucket], inputs: Inputs) -> None:
+        """Compute the host's numbers, and send them and the addresses to each device."""
         counts: dict[str, int] = {}
         self.counts = counts
-        for operands in active if self.totals else ():
-            for name in operands.parts.values():
-                counts[name] = counts.get(name, 0) + operands.elements
-        for operands in active:
+        for bucket in active if self.totals else ():
+            for name in bucket.parts.values():
+                counts[name] = counts.get(name, 0) + bucket.elements
+        for bucket in active:
             own: dict[Source, Number] = {
-                Elements(k): counts[name] for k, name in operands.sums.items()
+                Elements(k): counts[name] for k, name in bucket.sums.items()
             }
-            operands.prepare(inputs, inputs.numbers | own)
+            bucket.prepare(inputs, inputs.numbers | own)
         for arguments in self.arguments:
             arguments.upload()
-        for operands in active:
-            operands.scalars.join_on_device(operands.active)
+        for bucket in active:
+            bucket.scalars.join_on_device(bucket.active)
         for total in self.totals.values():
             total.follow(empty=True) if self.mode == Mode.DIFFERENTIABLE else total.clear()
-        for entry in self.reads:
-            entry()
-        for operands in active:
-            if operands.bucket.program.late is not None:
-                operands.scalars.finish(
-                    {k: self.totals[n].tensor for k, n in operands.sums.items()}
-                )
 
-    def write(self, inputs: Inputs) -> list[Any]:
-        """Finish the step, and give each leaf's update unless it is in place."""
+    def _results(self, active: list[Bucket], inputs: Inputs) -> list[Tensor | None]:
+        """Put what the writes made into the state, and give the updates."""
         grads = inputs.tensors[GRAD]
-        updates: list[Any] = [None] * len(grads)
-        for entry in self.writes:
-            entry()
+        updates: list[Tensor | None] = [None] * len(grads)
         advanced: set[ModelNumber] = set()
-        for operands in self._active:
-            operands.commit(inputs, updates, advanced)
+        for bucket in active:
+            bucket.commit(inputs, updates, advanced)
         for index in self._empty:
             if (grad := grads[index]) is not None and (leaf := self.leaves.items[index]):
                 inputs.state.put("step", [index], [inputs.state.columns["step"][index] + 1])
-                updates[index] = torch.zeros_like(
-                    grad[0] if self._vmap_shape else grad, dtype=leaf.dtype
-                )
+                like = grad[0] if grad.ndim > len(leaf.shape) else grad
+                updates[index] = torch.zeros_like(like, dtype=leaf.dtype)
         return updates
-
-    def release(self) -> None:
-        """Let go of the step's tensors."""
-        for operands in self._operands:
-            operands.release()

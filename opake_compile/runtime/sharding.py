@@ -105,7 +105,7 @@ class Sharding:
     def part(self, whole: Tensor) -> Tensor:
         """This process's part of a whole tensor."""
         index = self.index(tuple(whole.shape))
-        return whole[tuple(i.to(whole.device) for i in index)] if index else whole.clone()
+        return whole[tuple(axis.to(whole.device) for axis in index)] if index else whole.clone()
 
 
 def sharding_of(tensor: Any) -> Sharding | None:

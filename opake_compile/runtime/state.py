@@ -15,7 +15,7 @@ from opake_compile.graph.spec import Shape, Spec
 from opake_compile.runtime.allocation import allocate, strides_for
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.sharding import local
-from opake_compile.tracing.recipe import Hypers
+from opake_compile.tracing.config import GroupValues
 
 
 class StateColumns:
@@ -61,10 +61,10 @@ class ModelNumber:
         steps, first = state.columns["step"], None
         for name, indices in self._holders.items():
             column = state.columns[name]
-            for at in indices:
-                if column[at] is not None and (torch.is_tensor(steps[at]) or steps[at]):
-                    return column[at]
-                first = column[at] if first is None else first
+            for i in indices:
+                if column[i] is not None and (torch.is_tensor(steps[i]) or steps[i]):
+                    return column[i]
+                first = column[i] if first is None else first
         return first
 
     def write(self, state: StateColumns, value: Any) -> None:
@@ -88,7 +88,7 @@ def as_held(leaf: Leaf, spec: Spec, part: Tensor) -> Tensor:
     return leaf.sharding.of(spec).wrap(part, spec.shape_for(leaf.shape)) if leaf.sharding else part
 
 
-def initial_state(program: Program, name: str, leaf: Leaf, param: Any, hypers: Hypers) -> Any:
+def initial_state(program: Program, name: str, leaf: Leaf, param: Any, hypers: GroupValues) -> Any:
     """A leaf's state before its first step, in memory of its own."""
     slot = program.slots[name]
     spec = slot.spec

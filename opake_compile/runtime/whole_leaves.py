@@ -6,30 +6,29 @@ from typing import Any
 
 import torch
 
-from opake_compile.compiler.kernels import Mode
+from opake_compile.compiler.program import Program
 from opake_compile.graph.sources import GRAD, PARAM
 from opake_compile.runtime.exchanges import all_reduce, count_collectives
 from opake_compile.runtime.inputs import Inputs
-from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.schedule import Schedule
+from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.sharding import Sharding, local, sharding_of
 from opake_compile.runtime.state import initial_state
 
 
-def _sharded(schedule: Schedule, index: int) -> tuple[Leaf, Sharding]:
-    leaf = schedule.leaves.items[index]
+def _sharded(leaves: Leaves, index: int) -> tuple[Leaf, Sharding]:
+    leaf = leaves.items[index]
     assert leaf is not None and leaf.sharding is not None
     return leaf, leaf.sharding
 
 
 @torch.no_grad()
-def gather(schedule: Schedule, inputs: Inputs) -> list[Any]:
+def gather(programs: dict[int, Program], leaves: Leaves, inputs: Inputs) -> list[Any]:
     """Put whole tensors in the place of those leaves and their state, and give the parameters."""
     state, params = inputs.state, inputs.tensors.get(PARAM, [])
     inputs.tensors = {source: list(column) for source, column in inputs.tensors.items()}
     parts = []
-    for index, program in schedule.whole.items():
-        leaf, _ = _sharded(schedule, index)
+    for index, program in programs.items():
+        leaf, _ = _sharded(leaves, index)
         for name in program.slots:
             if state.column(name)[index] is None:
                 param, hypers = params[index] if params else None, inputs.hypers[leaf.group]
@@ -44,25 +43,31 @@ def gather(schedule: Schedule, inputs: Inputs) -> list[Any]:
 
 
 @torch.no_grad()
-def scatter(schedule: Schedule, inputs: Inputs, params: list[Any], updates: list[Any]) -> None:
-    """Keep this process's parts of the results."""
-    for index, program in schedule.whole.items():
-        leaf, sharding = _sharded(schedule, index)
+def scatter(
+    programs: dict[int, Program],
+    leaves: Leaves,
+    inputs: Inputs,
+    params: list[Any] | None,
+    updates: list[Any],
+) -> None:
+    """Keep this process's parts of the results. `params` are given if the step is in place."""
+    for index, program in programs.items():
+        leaf, sharding = _sharded(leaves, index)
         for name, slot in program.slots.items():
             if not slot.spec.host:
                 whole, own = inputs.state.columns[name][index], sharding.of(slot.spec)
                 inputs.state.put(name, [index], [own.wrap(own.part(whole), whole.shape)])
-        if schedule.mode == Mode.IN_PLACE and inputs.tensors[GRAD][index] is not None:
+        if params is not None and inputs.tensors[GRAD][index] is not None:
             local(params[index]).copy_(sharding.part(inputs.tensors[PARAM][index]))
         elif updates[index] is not None:
             updates[index] = sharding.wrap(sharding.part(updates[index]), leaf.shape)
 
 
-def collectives(schedule: Schedule) -> int:
+def collectives(programs: dict[int, Program], leaves: Leaves) -> int:
     """How many `gather` makes."""
     kinds = []
-    for index, program in schedule.whole.items():
-        leaf, sharding = _sharded(schedule, index)
+    for index, program in programs.items():
+        leaf, sharding = _sharded(leaves, index)
         kinds.append((sharding.groups(), leaf.dtype, leaf.device))
         for slot in (slot for slot in program.slots.values() if not slot.spec.host):
             kinds.append((sharding.of(slot.spec).groups(), slot.dtype, leaf.device))

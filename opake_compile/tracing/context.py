@@ -14,7 +14,7 @@ from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.sources import Hyper, Size, source_of
 from opake_compile.graph.spec import NUMBER, ShapeUse, Spec
-from opake_compile.graph.sums import Use
+from opake_compile.graph.sums import RuleCall
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
 
@@ -26,7 +26,7 @@ class Scope(NamedTuple):
 
     prefix: str
     options: dict[str, Any]
-    use: Use
+    use: RuleCall
 
 
 class Tracer:

@@ -28,7 +28,7 @@ from opake_compile import _torch
 from opake_compile.graph.graph import RuleGraph
 from opake_compile.graph.source import Line, rule_error
 from opake_compile.graph.sources import Hyper
-from opake_compile.tracing.recipe import Recipe, is_transformation, recipe_of
+from opake_compile.tracing.config import RuleConfig, config_of, is_transformation
 
 OUTSIDE = Hyper("globals")
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device, range)
@@ -39,7 +39,7 @@ _DEEPEST = 8
 _OFTEN = 4
 
 
-class _Watch(NamedTuple):
+class _Guard(NamedTuple):
     name: str
     read: Callable[[], Any]
     value: Any
@@ -102,7 +102,7 @@ class _Walk:
         self.words = {"__call__"}
         while True:  # a helper may name attributes of an object that was met before it
             count = len(self.words)
-            self.watches: list[_Watch] = []
+            self.watches: list[_Guard] = []
             self.generators: list[Callable[[], Any]] = []
             self.namespaces: dict[int, dict[str, Any]] = {}
             self.is_open, self._seen = False, dict[int, Any]()
@@ -112,7 +112,7 @@ class _Walk:
                 break
 
     def _watch(self, name: str, depth: int, read: Callable[..., Any], *args: Any) -> None:
-        watch = _Watch(name, functools.partial(read, *args), read(*args))
+        watch = _Guard(name, functools.partial(read, *args), read(*args))
         if watch.holds():  # what is made anew at each look tells nothing
             self.watches.append(watch)
         self._enter(name, watch.value, depth + 1)
@@ -130,7 +130,7 @@ class _Walk:
         elif isinstance(value, tuple):
             items: Any = value
             if is_transformation(value):  # one of another library's runs at each step
-                items = dict(_roots(recipe)).values() if (recipe := recipe_of(value)) else ()
+                items = dict(_roots(config)).values() if (config := config_of(value)) else ()
             for item in items:
                 self._enter(name, item, depth)
         elif isinstance(value, dict):
@@ -209,12 +209,12 @@ def _agree(first: list[RuleGraph], second: list[RuleGraph]) -> bool:
 
 
 class Outside:
-    """What one recipe reads from outside. It is false if that is nothing, as for built-in rules."""
+    """What one config reads from outside. It is false if that is nothing, as for built-in rules."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        code = recipe.function.__code__
-        self._rule, self._line = recipe.name, Line(code.co_filename, code.co_firstlineno)
-        self._roots = dict(_roots(recipe), passes=recipe.options.passes)
+    def __init__(self, config: RuleConfig) -> None:
+        code = config.function.__code__
+        self._rule, self._line = config.name, Line(code.co_filename, code.co_firstlineno)
+        self._roots = dict(_roots(config), passes=config.options.passes)
         self._version = 0
         self._own: set[str] = set()  # what the rule itself changes, such as a log
         self._look()
@@ -266,19 +266,19 @@ class Outside:
         return graphs
 
 
-def _roots(recipe: Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _roots(config: RuleConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The rule and its settings. Numbers, also as tensors or schedules, are inputs of a graph."""
-    yield prefix + recipe.function.__name__, recipe.function
-    for name, value in recipe.arguments.items():
-        if name in recipe.bases:
-            yield from _roots(recipe.bases[name], f"{prefix}{name}.")
-        elif name not in recipe._numeric and not isinstance(value, (Tensor, tuple, list)):
+    yield prefix + config.function.__name__, config.function
+    for name, value in config.arguments.items():
+        if name in config.bases:
+            yield from _roots(config.bases[name], f"{prefix}{name}.")
+        elif name not in config._numeric and not isinstance(value, (Tensor, tuple, list)):
             yield prefix + name, value
 
 
-def outside_of(recipe: Recipe) -> Outside:
-    """What a recipe reads from outside."""
-    if "_outside" not in vars(recipe):  # a table by recipe would keep what its rule names alive
-        vars(recipe)["_outside"] = Outside(recipe)
-    outside: Outside = vars(recipe)["_outside"]
+def outside_of(config: RuleConfig) -> Outside:
+    """What a config reads from outside."""
+    if "_outside" not in vars(config):  # a table by config would keep what its rule names alive
+        vars(config)["_outside"] = Outside(config)
+    outside: Outside = vars(config)["_outside"]
     return outside

@@ -14,11 +14,11 @@ from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.sources import BaseUpdate, IsNew
 from opake_compile.graph.spec import INTEGER, NUMBER, Spec, Target
-from opake_compile.graph.sums import Use
+from opake_compile.graph.sums import RuleCall
 from opake_compile.graph.value import Value
+from opake_compile.tracing.config import MARK_OPTIONS, RuleConfig, config_of, is_transformation
 from opake_compile.tracing.context import Scope, Tracer, as_tensor, require
 from opake_compile.tracing.model_state import ModelState
-from opake_compile.tracing.recipe import MARK_OPTIONS, Recipe, is_transformation, recipe_of
 
 _NO_START = float(0)
 
@@ -142,12 +142,12 @@ class RuleState:
         One of ours is inlined. Any other TorchOpt transformation runs just before the kernels,
         so it has to be given the gradient itself, and the parameter or a state as it was read.
         """
-        graph, recipe = self._graph, recipe_of(base)
-        if recipe is not None:
+        graph, config = self._graph, config_of(base)
+        if config is not None:
             if p is not graph.param:
                 p = graph.mark(marks.noise_free, p)
             prefix = state_names.in_base(self._prefix + name)
-            return as_tensor(run_rule(self._tracer, recipe, g, p, prefix, self._options))
+            return as_tensor(run_rule(self._tracer, config, g, p, prefix, self._options))
         if getattr(base, "labelling", None) is not None:
             outer = self._tracer.scopes[-1].use.function.__name__
             raise ConfigurationError(
@@ -205,18 +205,18 @@ def stored_spec(value: Spec, target: Target) -> Spec:
 
 
 def run_rule(
-    tracer: Tracer, recipe: Recipe, g: Any, p: Any, prefix: str, outer: dict[str, Any]
+    tracer: Tracer, config: RuleConfig, g: Any, p: Any, prefix: str, outer: dict[str, Any]
 ) -> Any:
     """Call a rule. A base inherits the mark options that it does not set itself."""
-    given = recipe.arguments
+    given = config.arguments
     options = {k: outer[k] if given[k] is off else given[k] for k, off in MARK_OPTIONS.items()}
     _check_mark_options(options)
-    everything = {**recipe.options, **given, **options}
-    use = Use(recipe.function, tracer.number(recipe.function))
+    everything = {**config.options, **given, **options}
+    use = RuleCall(config.function, tracer.number(config.function))
     tracer.scopes.append(Scope(prefix, options, use))
     try:
         state = RuleState(tracer, prefix, options)
-        return recipe.function(g, p, state, **{k: everything[k] for k in recipe.parameters})
+        return config.function(g, p, state, **{k: everything[k] for k in config.parameters})
     finally:
         tracer.scopes.pop()
 

@@ -35,11 +35,11 @@ from opake_compile.graph.sources import (
 from opake_compile.graph.spec import INTEGER, NUMBER, Shape, ShapeUse, Spec, Target, spec_of
 from opake_compile.graph.value import Value
 from opake_compile.graph.walk import ancestors
+from opake_compile.tracing.config import MARK_OPTIONS, GroupValues, RuleConfig
 from opake_compile.tracing.context import ACTIVE, Tracer
 from opake_compile.tracing.options import is_integer
 from opake_compile.tracing.outside import OUTSIDE, outside_of
 from opake_compile.tracing.python import traceable_python
-from opake_compile.tracing.recipe import MARK_OPTIONS, Hypers, Recipe
 from opake_compile.tracing.state import run_rule, stored_spec
 
 _MOST_ROUNDS = 8
@@ -51,27 +51,29 @@ _NO_START = (
 )
 
 
-def _with_inputs(graph: RuleGraph, recipe: Recipe, hypers: Hypers) -> Recipe:
-    """The recipe with a graph input in the place of each number."""
+def _with_inputs(graph: RuleGraph, config: RuleConfig, hypers: GroupValues) -> RuleConfig:
+    """The config with a graph input in the place of each number."""
 
     def stand_in(label: str, value: Any) -> Any:
         if isinstance(value, (tuple, list)):
-            return tuple(stand_in(f"{label}[{at}]", item) for at, item in enumerate(value))
+            return tuple(stand_in(f"{label}[{i}]", item) for i, item in enumerate(value))
         if Hyper(label) not in hypers.readable:
             return value
         number = hypers.readable[Hyper(label)]
         known = number if isinstance(number, float) else None
         return graph.input(Hyper(label), INTEGER if is_integer(value) else NUMBER, label, known)
 
-    values = {at: stand_in(key, hypers.values[key]) for key, at in recipe.addresses.items()}
+    values = {
+        address: stand_in(key, hypers.values[key]) for key, address in config.addresses.items()
+    }
 
-    def rebuild(part: Recipe, at: tuple[str, ...]) -> Recipe:
-        arguments = {name: values.get((*at, name), old) for name, old in part.arguments.items()}
+    def rebuild(part: RuleConfig, i: tuple[str, ...]) -> RuleConfig:
+        arguments = {name: values.get((*i, name), old) for name, old in part.arguments.items()}
         for name, base in part.bases.items():
-            arguments[name] = SimpleNamespace(recipe=rebuild(base, (*at, name)))
+            arguments[name] = SimpleNamespace(config=rebuild(base, (*i, name)))
         return replace(part, arguments=arguments)
 
-    return rebuild(recipe, ())
+    return rebuild(config, ())
 
 
 def _refuse_randomness(operation: str) -> None:
@@ -94,23 +96,23 @@ def blaming_the_user(what: str) -> Iterator[None]:
     except (ConfigurationError, RuleError):
         raise
     except Exception as error:
-        frames = [at for at in traceback.walk_tb(error.__traceback__) if is_users(at[0])]
+        frames = [i for i in traceback.walk_tb(error.__traceback__) if is_users(i[0])]
         if not frames:
             raise
         line = Line(frames[-1][0].f_code.co_filename, frames[-1][1])
         raise rule_error(f"{what} raised {type(error).__name__}: {error}", line) from error
 
 
-def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
-    graph, code = tracer.graph, recipe.function.__code__
+def _run_once(config: RuleConfig, hypers: GroupValues, tracer: Tracer) -> None:
+    graph, code = tracer.graph, config.function.__code__
     token = ACTIVE.set(tracer)
     try:
         with (
-            traceable_python(outside_of(recipe).namespaces),
+            traceable_python(outside_of(config).namespaces),
             without_randomness(),
             blaming_the_user("The rule"),
         ):
-            traced = _with_inputs(graph, recipe, hypers)
+            traced = _with_inputs(graph, config, hypers)
             update = run_rule(tracer, traced, graph.grad, graph.param, "", MARK_OPTIONS)
     finally:
         ACTIVE.reset(token)
@@ -125,7 +127,7 @@ def _run_once(recipe: Recipe, hypers: Hypers, tracer: Tracer) -> None:
     graph.update = update.node
 
 
-def first_step(graph: RuleGraph, hypers: Hypers, most: int = _STEPS_TRIED) -> int | None:
+def first_step(graph: RuleGraph, hypers: GroupValues, most: int = _STEPS_TRIED) -> int | None:
     """The first step that gives the answers of a graph's trace, if there is one up to `most`."""
     inputs: dict[Source, Any] = {STEP: np.arange(1.0, most + 1), **hypers.readable}
     inputs |= {Size(axis): size for axis, size in enumerate(graph.shape)}
@@ -135,8 +137,8 @@ def first_step(graph: RuleGraph, hypers: Hypers, most: int = _STEPS_TRIED) -> in
 
 
 class _Job(NamedTuple):
-    recipe: Recipe
-    hypers: Hypers
+    config: RuleConfig
+    hypers: GroupValues
     shape: Shape
     target: Target
     at_call: bool
@@ -144,13 +146,13 @@ class _Job(NamedTuple):
 
 def _trace_branches(job: _Job, specs: dict[str, Spec], full: bool) -> list[RuleGraph]:
     """A graph for each way in which the rule's tests of the step can turn out."""
-    recipe, hypers, shape, target, at_call = job
+    config, hypers, shape, target, at_call = job
     graphs, waiting = [], [list[bool]()]
     while waiting:
         graph = RuleGraph(shape, target, answers := waiting.pop())
         tracer = Tracer(graph, specs, graph.leaf_spec if full else NUMBER, at_call)
         try:
-            _run_once(recipe, hypers, tracer)
+            _run_once(config, hypers, tracer)
             graphs.append(graph)
         except (RuleError, ConfigurationError) as error:
             # No step may give these answers together, as for `step == 1` and `step > 5`.
@@ -161,7 +163,7 @@ def _trace_branches(job: _Job, specs: dict[str, Spec], full: bool) -> list[RuleG
                     error.args = (f"{error}\n{_NO_START.format(min(names))}",)
                 raise
         given = list(graph.tests.values())
-        waiting += [[*given[:at], True] for at in range(len(answers), len(given))]
+        waiting += [[*given[:i], True] for i in range(len(answers), len(given))]
         if len(graphs) > _MOST_BRANCHES:
             raise rule_error(
                 f"The rule's tests of the step make more than {_MOST_BRANCHES} branches. Use "
@@ -196,7 +198,7 @@ def _rank(spec: Spec | None) -> int:
     return -1 if spec is None else len(spec.shape) - spec.host
 
 
-def _check_inits(recipe: Recipe, graph: RuleGraph) -> None:
+def _check_inits(config: RuleConfig, graph: RuleGraph) -> None:
     for name, slot in graph.slots.items():
         if not isinstance(slot.init, torch.fx.Node):
             continue
@@ -207,7 +209,7 @@ def _check_inits(recipe: Recipe, graph: RuleGraph) -> None:
             if not is_known or "name" in node.kwargs:
                 if any(n.target is marks.noise_free and node in ancestors([n]) for n in nodes):
                     raise ConfigurationError(
-                        f"{recipe.name} cannot run: the base starts its state {name!r} from the "
+                        f"{config.name} cannot run: the base starts its state {name!r} from the "
                         "parameter, and the rule around it hands it another value in the "
                         "parameter's place. Choose another base, or use this one alone or in a "
                         "rule that passes p on as it is, as weight_ema does."
@@ -267,10 +269,10 @@ def _check_names(graphs: list[RuleGraph]) -> None:
                 )
 
 
-def _check_workers(recipe: Recipe, graph: RuleGraph) -> None:
+def _check_workers(config: RuleConfig, graph: RuleGraph) -> None:
     if spec_of(graph.update).varying:
         raise ConfigurationError(
-            f"{recipe.name} cannot take workers or process_group: its update differs between "
+            f"{config.name} cannot take workers or process_group: its update differs between "
             "workers. A rule for several workers passes what they send through oc.worker_mean."
         )
     graph.limits[Limit.DTENSOR] = (
@@ -296,23 +298,23 @@ def _trace_all(job: _Job) -> list[RuleGraph]:
 
 
 def trace(
-    recipe: Recipe, hypers: Hypers, shape: Shape, target: Target, at_call: bool = False
+    config: RuleConfig, hypers: GroupValues, shape: Shape, target: Target, at_call: bool = False
 ) -> list[RuleGraph]:
     """The graphs of a rule for a leaf of this shape: one, unless the rule tests the step."""
-    job = _Job(recipe, hypers, shape, target, at_call)
-    graphs = outside_of(recipe).checked(lambda: _trace_all(job))
+    job = _Job(config, hypers, shape, target, at_call)
+    graphs = outside_of(config).checked(lambda: _trace_all(job))
     for graph in graphs if OUTSIDE in hypers.readable else ():
         version = graph.input(OUTSIDE, NUMBER, OUTSIDE.name).node
         graph.guards[version], version.meta["required"] = float(hypers.readable[OUTSIDE]), True
     _check_names(graphs)
     _check_hats(graphs)
     for graph in graphs:
-        _check_inits(recipe, graph)
+        _check_inits(config, graph)
         graph.check()
         if not spec_of(graph.update).full:  # the shapes agree by chance, as for a transposed square
             graph.use_shape(ShapeUse.SHAPE)
             graph.update.meta["opaque"] = True
         if target.workers is not None:
-            _check_workers(recipe, graph)
+            _check_workers(config, graph)
     classify(graphs)
     return graphs

@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 
 from opake_compile.errors import NotCaptured
 
-Program = TypeVar("Program")
+CompiledLoss = TypeVar("CompiledLoss")
 
 MOST_TRACES = 48
 _LOGGING = ("debug", "info", "warning", "warning_once", "warning_advice", "info_once")
@@ -54,14 +54,14 @@ def _own_frame(loss: Callable[..., Any]) -> Callable[..., Any]:
     return types.FunctionType(code, frame.__globals__, closure=frame.__closure__)
 
 
-class Capture(Generic[Program]):
+class Capture(Generic[CompiledLoss]):
     """The programs of one loss, each under the guards that Dynamo made for it.
 
     Attributes:
         written: The Python objects that any captured version of the loss assigns to.
     """
 
-    def __init__(self, loss: Callable[..., Any], lower: Callable[..., Program]) -> None:
+    def __init__(self, loss: Callable[..., Any], lower: Callable[..., CompiledLoss]) -> None:
         self._lower, self.written = lower, list[object]()
         self._compiled = torch.compile(_own_frame(loss), backend=self._backend, fullgraph=True)
         quiet = {getattr(logging.Logger, name, print) for name in _LOGGING} - {print}
@@ -79,7 +79,7 @@ class Capture(Generic[Program]):
         self._settings = {k: v for k, v in settings.items() if hasattr(config, k)}
         self._has_compiled = False
 
-    def enter(self, model: Any, record: Any) -> tuple[Program, Sequence[Any]]:
+    def enter(self, model: Any, record: Any) -> tuple[CompiledLoss, Sequence[Any]]:
         """The program whose guards pass, which is made now if none does, and its live inputs."""
         try:
             return self._enter(model, record)
@@ -90,7 +90,7 @@ class Capture(Generic[Program]):
         self._settings["specialize_float"] = True
         return self._enter(model, record)
 
-    def _enter(self, model: Any, record: Any) -> tuple[Program, Sequence[Any]]:
+    def _enter(self, model: Any, record: Any) -> tuple[CompiledLoss, Sequence[Any]]:
         try:
             with config.patch(self._settings):
                 self._compiled(model, record)

@@ -59,14 +59,14 @@ def trace(module: GraphModule, inputs: Sequence[Any], rewrites: Mapping[Any, Any
         return mode.from_tensor(value, symbolic_context=sizes, source=source)
 
     def both_passes(*args: Any) -> list[Tensor | None]:
-        wanted = [at for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
-        given = [x.detach().requires_grad_() if at in wanted else x for at, x in enumerate(args)]
+        wanted = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
+        given = [x.detach().requires_grad_() if i in wanted else x for i, x in enumerate(args)]
         with torch.enable_grad():
             (loss,) = Located(module).run(*given)
         grads: dict[int, Tensor] = {}
         if wanted and loss.requires_grad:
             with torch._C._DisableAutocast():
-                found = torch.autograd.grad(loss, [given[at] for at in wanted], allow_unused=True)
+                found = torch.autograd.grad(loss, [given[i] for i in wanted], allow_unused=True)
             grads = dict(zip(wanted, found, strict=True))
         return [loss.detach().reshape(()), *map(grads.get, range(len(args)))]
 

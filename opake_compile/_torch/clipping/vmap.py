@@ -23,20 +23,20 @@ def over_records(
     """Call a function of one record on `count` of them, each with randomness of its own.
 
     The arguments at the places `batched` have the records as their first axis. The result is
-    returned as it is, so the function must leave `vmap` through `Outside`.
+    returned as it is, so the function must leave `vmap` through `SuspendVmap`.
     """
     lazy_load_decompositions()
     with torch._C._DisableAutocast(), vmap_increment_nesting(count, "different") as level:
         given = list(args)
-        for at in batched:
-            given[at] = _functorch._add_batch_dim(args[at], 0, level)
+        for i in batched:
+            given[i] = _functorch._add_batch_dim(args[i], 0, level)
         return function(*given)
 
 
-class Outside:
+class SuspendVmap:
     """Suspends the running `vmap`, and converts between its tensors and plain ones."""
 
-    def __enter__(self) -> Outside:
+    def __enter__(self) -> SuspendVmap:
         interpreter = _functorch.peek_interpreter_stack()
         self._level = interpreter.level()
         self.count: int = _functorch.CVmapInterpreterPtr(interpreter).batchSize()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opake_compile.compiler.program import Program
-from opake_compile.fronts.trees import Tree
+from opake_compile.frontend.trees import Tree
 from opake_compile.graph.sources import GRAD, PARAM, BaseUpdate
 from opake_compile.runtime.inputs import Inputs
 from opake_compile.runtime.schedule import Schedule

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opake_compile.backends import per_leaf
 from opake_compile.backends.inductor import Assignment
-from opake_compile.backends.table import Launch, Listing, Table
+from opake_compile.backends.table import KernelListing, Launch, Table
 
 BACKENDS = ("inductor", "torch.compile", "eager")
 
@@ -30,7 +30,7 @@ def _torch_compile_works(device: torch.device) -> bool:
     return True
 
 
-class Chain:
+class BackendSelector:
     """The back ends of one optimizer.
 
     Attributes:
@@ -53,12 +53,14 @@ class Chain:
             body = per_leaf.through_torch_compile(table.kernel, on_failure)
         return [per_leaf.launch(table, dict.fromkeys(range(len(table.sizes)), body))]
 
-    def listings(self, table: Table) -> list[Listing]:
+    def listings(self, table: Table) -> list[KernelListing]:
         """The code that a step would run for a table."""
         listings = self._first(table, Assignment.listings)[1]
         count = len(table.sizes)
         return (
-            [Listing("Python", table.kernel.text, count, count)] if listings is None else listings
+            [KernelListing("Python", table.kernel.text, count, count)]
+            if listings is None
+            else listings
         )
 
     def _first(

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts.functional import Labelling, Transformation
-from opake_compile.fronts.rule import merged_options
-from opake_compile.fronts.trees import Tree, listing, mismatch
+from opake_compile.frontend.functional import Labelling, Transformation
+from opake_compile.frontend.rule import merged_options
+from opake_compile.frontend.trees import Tree, listing, mismatch
+from opake_compile.tracing.config import config_of
 from opake_compile.tracing.options import Options
-from opake_compile.tracing.recipe import recipe_of
 
 
 def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation:
@@ -26,7 +26,7 @@ def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation
         rules: For each label, a rule that was called.
         labels: A tree like the parameters, with a label in the place of each.
     """
-    if not isinstance(rules, Mapping) or not rules or None in map(recipe_of, rules.values()):
+    if not isinstance(rules, Mapping) or not rules or None in map(config_of, rules.values()):
         raise InputTypeError(
             "by_label takes a dict from labels to rules that were called, such as "
             f"{{'matrix': muon(), 'rest': adamw()}}; got {rules!r:.60}."
@@ -59,6 +59,6 @@ def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation
         return [list(rules).index(by_name[name]) if name in by_name else 0 for name in names]
 
     options = merged_options(Options(), rules).changed(passes=())
-    main = replace(next(iter(rules.values())).recipe, options=options)
+    main = replace(next(iter(rules.values())).config, options=options)
     remake = functools.partial(by_label, rules, labels)
     return Transformation(main, remake, Labelling(list(rules.values()), group_of))

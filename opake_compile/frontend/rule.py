@@ -9,16 +9,16 @@ from typing import Any
 
 from opake_compile.compiler.probe import Probe
 from opake_compile.errors import ConfigurationError
-from opake_compile.fronts.functional import Transformation
+from opake_compile.frontend.functional import Transformation
 from opake_compile.graph.source import Line, rule_error
+from opake_compile.tracing.config import (
+    MARK_OPTIONS,
+    RuleConfig,
+    config_of,
+    primitive,
+)
 from opake_compile.tracing.context import ACTIVE
 from opake_compile.tracing.options import OPTION_DEFAULTS, Options, declared_by
-from opake_compile.tracing.recipe import (
-    MARK_OPTIONS,
-    Recipe,
-    primitive,
-    recipe_of,
-)
 
 _Parameter = inspect.Parameter
 
@@ -70,12 +70,12 @@ def _called(
     arguments = {name: primitive(value) for name, value in bound.arguments.items()}
     own = Options({name: arguments.pop(name) for name in OPTION_DEFAULTS} | of_passes)
     options = merged_options(own, arguments)
-    recipe = Recipe(function, arguments, options)
+    config = RuleConfig(function, arguments, options)
     if ACTIVE.get() is None:
-        Probe(recipe).check(recipe.resolve(recipe.defaults, 0))
+        Probe(config).check(config.resolve(config.defaults, 0))
     elif options.given:
         raise rule_error("A base that is made inside a rule takes the outer rule's options.")
-    return Transformation(recipe, functools.partial(factory, *args, **kwargs))
+    return Transformation(config, functools.partial(factory, *args, **kwargs))
 
 
 def _factory_signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -102,7 +102,7 @@ def _factory_signature(function: Callable[..., Any]) -> inspect.Signature:
 def merged_options(own: Options, arguments: Mapping[str, object]) -> Options:
     """A base is inlined, so its options hold for the whole optimizer."""
     given, passes = own.given, own.passes
-    for base in filter(None, map(recipe_of, arguments.values())):
+    for base in filter(None, map(config_of, arguments.values())):
         passes = (*base.options.passes, *passes)
         for name, value in base.options.given.items():
             if name != "passes" and given.setdefault(name, value) != value:

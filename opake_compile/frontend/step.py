@@ -1,4 +1,4 @@
-"""What both fronts do between finding a step's tensors and handing them to the runtime."""
+"""What an optimizer does between finding a step's tensors and handing them to the runtime."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError
-from opake_compile.fronts import foreign, gradients, private
-from opake_compile.fronts.trees import Path, Tree
+from opake_compile.frontend import gradients, private, torchopt_bases
+from opake_compile.frontend.trees import Path, Tree
 from opake_compile.graph.sources import GRAD, PARAM, Source
 from opake_compile.passes.paired_stream import SQUARES
 from opake_compile.runtime.engine import Engine
@@ -27,7 +27,7 @@ from opake_compile.runtime.state import StateColumns
 
 
 class Request(NamedTuple):
-    """A step as a front has found it. Lists have an entry for each leaf.
+    """A step as an optimizer has found it. Lists have an entry for each leaf.
 
     Attributes:
         streams: The gradients and their squares as lists, and σ as it was given.
@@ -48,7 +48,7 @@ class Request(NamedTuple):
     paired: bool
     inner: dict[str, Any]
     tree: Tree
-    privacy: private.Claim | None = None
+    privacy: private.Sensitivity | None = None
 
 
 @dataclass
@@ -76,11 +76,11 @@ def prepare(
     read_state: Callable[[Schedule], None] | None = None,
 ) -> Prepared:
     """Check a step's inputs and find its schedule. `read_state` then fills in its state."""
-    leaves, streams, options = request.leaves, request.streams, engine.recipe.options
-    if (claim := request.privacy) is not None:
+    leaves, streams, options = request.leaves, request.streams, engine.config.options
+    if (sensitivity := request.privacy) is not None:
         counts, skips = request.state.columns["step"], bool(options["skip_nonfinite"])
-        grads = private.completed(claim, request.step, leaves, streams.grads, counts, skips)
-        streams, engine.noise = streams._replace(grads=grads), claim.ledger.form
+        grads = private.completed(sensitivity, request.step, leaves, streams.grads, counts, skips)
+        streams, engine.noise = streams._replace(grads=grads), sensitivity.ledger.form
     tensors: dict[Source, list[Any]] = {
         GRAD: leaves.checked(GRAD, "gradient", streams.grads, options)
     }
@@ -99,15 +99,15 @@ def prepare(
         inputs.streams = inputs.past_streams.intersection(tensors)
     if mode != Mode.IN_PLACE and _is_differentiated(inputs):
         mode = Mode.DIFFERENTIABLE
-    privacy = claim and private.prepare(claim, leaves, inputs, mode)
+    privacy = sensitivity and private.prepare(sensitivity, leaves, inputs, mode)
     schedule, inner = engine.schedule(leaves, inputs, mode), request.inner
-    if request.step == 0 and claim is None:
+    if request.step == 0 and sensitivity is None:
         gradients.warn_about_sigma(schedule.programs, streams)
     if read_state is not None:
         read_state(schedule)
     if schedule.has_bases:
         with torch.set_grad_enabled(mode == Mode.DIFFERENTIABLE):
-            inner = foreign.run_bases(schedule, inputs, inner, request.tree, options)
+            inner = torchopt_bases.run_bases(schedule, inputs, inner, request.tree, options)
     return Prepared(schedule, inputs, request.paired or SQUARES in tensors, inner, privacy)
 
 

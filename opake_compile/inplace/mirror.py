@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from opake_compile.compiler.program import Program
-from opake_compile.fronts import habits
+from opake_compile.inplace import compat
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
 
 
-class Shown:
+class GroupMirror:
     """The state is the truth. A group shows it after each step, and an edit there goes into it."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Shown:
                 if slot.identity is None:
                     continue
                 place = leaf.group, slot.identity[1]
-                if place[1] not in (*program.recipe.addresses, *habits.RESERVED_KEYS):
+                if place[1] not in (*program.config.addresses, *compat.RESERVED_KEYS):
                     if place not in found:
                         start = program.initial(name, hypers[leaf.group], leaf.shape, param.detach)
                         self._starts[place] = start if torch.is_tensor(start) else float(start)
@@ -53,34 +53,34 @@ class Shown:
     def hide(self, optimizer: torch.optim.Optimizer) -> None:
         """Take the keys out of the groups, since a checkpoint has them as state."""
         self.take_edits(optimizer)
-        for at, key in self._values:
-            for group in optimizer.param_groups[at : at + 1]:
+        for i, key in self._values:
+            for group in optimizer.param_groups[i : i + 1]:
                 group.pop(key, None)
         self._values = {}
 
     def show(self, optimizer: torch.optim.Optimizer) -> None:
         """Put the state's values into the groups."""
         self._values = {}
-        for (at, key), holders in self._holders.items():
+        for (i, key), holders in self._holders.items():
             held = (optimizer.state.get(param, {}).get(name) for param, name in holders)
-            value = next((value for value in held if value is not None), self._starts[at, key])
-            for group in optimizer.param_groups[at : at + 1]:
-                group[key] = self._values[at, key] = value
+            value = next((value for value in held if value is not None), self._starts[i, key])
+            for group in optimizer.param_groups[i : i + 1]:
+                group[key] = self._values[i, key] = value
 
     def take_edits(self, optimizer: torch.optim.Optimizer) -> None:
         """Put into the state what someone has set in a group."""
-        for (at, key), shown in self._values.items():
-            for group in optimizer.param_groups[at : at + 1]:
+        for (i, key), shown in self._values.items():
+            for group in optimizer.param_groups[i : i + 1]:
                 if (value := group.get(key, shown)) is not shown:
                     for place, holders in self._holders.items():
-                        is_same = self._owners[place] == self._owners[at, key]
+                        is_same = self._owners[place] == self._owners[i, key]
                         for param, name in holders if is_same else ():
                             optimizer.state[param][name] = value
 
 
 def _take_edits(optimizer: Any, *_: Any) -> None:
-    optimizer._shown.take_edits(optimizer)
+    optimizer._mirror.take_edits(optimizer)
 
 
 def _show(optimizer: Any, *_: Any) -> None:
-    optimizer._shown.show(optimizer)
+    optimizer._mirror.show(optimizer)

@@ -1,4 +1,4 @@
-"""What both fronts do for a step that has a plan, before and around the kernels."""
+"""What an optimizer does for a step that has a plan, before and around the kernels."""
 
 from __future__ import annotations
 
@@ -78,16 +78,16 @@ class Run:
 
     def check(self, names: Sequence[str], grads: Sequence[Any]) -> None:
         """Raise if a leaf was frozen or unfrozen since `init`."""
-        for at in self.frozen:
-            if grads[at] is not None:
-                raise _changed(names[at], "was frozen at init, but has a gradient")
-        for at, ref in self.live.items():
-            if grads[at] is None and (param := ref()) is not None and not param.requires_grad:
-                raise _changed(names[at], "is frozen, but was trained")
+        for i in self.frozen:
+            if grads[i] is not None:
+                raise _changed(names[i], "was frozen at init, but has a gradient")
+        for i, ref in self.live.items():
+            if grads[i] is None and (param := ref()) is not None and not param.requires_grad:
+                raise _changed(names[i], "is frozen, but was trained")
 
     def trained(self, tensors: list[Any]) -> list[Any]:
         """The tensors, with `None` for each frozen leaf."""
-        return [None if at in self.frozen else tensor for at, tensor in enumerate(tensors)]
+        return [None if i in self.frozen else tensor for i, tensor in enumerate(tensors)]
 
     def filled(self, grads: Sequence[Any]) -> list[Any]:
         """The gradients, with zeros for each trained leaf that has none."""
@@ -97,12 +97,12 @@ class Run:
 
 def run_of(ledger: Ledger, leaves: Leaves, params: Sequence[Tensor | None]) -> Run:
     """The run of a functional state. If no parameter requires grad, none counts as frozen."""
-    given = {at: param for at, param in enumerate(params) if param is not None}
-    live = {at: weakref.ref(param) for at, param in given.items() if param.requires_grad}
+    given = {i: param for i, param in enumerate(params) if param is not None}
+    live = {i: weakref.ref(param) for i, param in given.items() if param.requires_grad}
     return Run(ledger, leaves.items, frozenset(given.keys() - live.keys() if live else ()), live)
 
 
-class Claim(NamedTuple):
+class Sensitivity(NamedTuple):
     """A run, and the bound that the caller states for its next gradients."""
 
     ledger: Ledger
@@ -150,7 +150,7 @@ def drop_grads(params: Iterable[Tensor]) -> None:
 
 def unwrap(
     ledger: Ledger | None, grads: Any, max_norm: Any, *noise: Any
-) -> tuple[Any, Claim | None]:
+) -> tuple[Any, Sensitivity | None]:
     """The gradients and their bound. `noise` are the step's arguments that describe noise."""
     if ledger is None and max_norm is None:
         return grads, None
@@ -175,7 +175,7 @@ def unwrap(
         )
     if hasattr(max_norm, "for_path"):  # Opake's PerGroup
         max_norm = math.hypot(*(checks.real("max_norm", v) for v in max_norm.values.values()))
-    return grads, Claim(ledger, checks.positive("max_norm", max_norm), is_ours)
+    return grads, Sensitivity(ledger, checks.positive("max_norm", max_norm), is_ours)
 
 
 def catch_grad_scaler(optimizer: torch.optim.Optimizer) -> None:
@@ -194,7 +194,7 @@ def refuse_grad_scaler(optimizer: torch.optim.Optimizer) -> None:
 
 
 def completed(
-    claim: Claim,
+    sensitivity: Sensitivity,
     step: int,
     leaves: Leaves,
     grads: Sequence[Any],
@@ -210,22 +210,22 @@ def completed(
         counts: Each leaf's own count of steps.
         skips: `skip_nonfinite` is on.
     """
-    claim.ledger.check_step(step)
+    sensitivity.ledger.check_step(step)
     filled = list(grads)
-    if claim.ledger.is_empty:  # a loop may pass over an empty batch, and hand on what it had
-        last = claim.ledger.released
+    if sensitivity.ledger.is_empty:  # a loop may pass over an empty batch, and hand on what it had
+        last = sensitivity.ledger.released
         grads = [None if _is_among(grad, last) else grad for grad in grads]
     if skips:  # the leaves then lag together. A count on a device is of a leaf that has started.
         step = max([count for count in counts if not isinstance(count, Tensor)], default=0)
         counts = [step if isinstance(count, Tensor) else count for count in counts]
-    for at, (leaf, grad, count) in enumerate(zip(leaves.items, grads, counts, strict=True)):
+    for i, (leaf, grad, count) in enumerate(zip(leaves.items, grads, counts, strict=True)):
         if leaf is None:
             if count or grad is not None:
-                raise _changed(leaves.names[at], "is frozen, but was trained or has a gradient")
+                raise _changed(leaves.names[i], "is frozen, but was trained or has a gradient")
         elif count != step and 0 not in leaf.shape:
             raise _changed(leaf.name, f"has taken {count} of the run's {step} steps")
         elif grad is None:
-            filled[at] = _zeros(leaf)
+            filled[i] = _zeros(leaf)
         elif getattr(grad, "dtype", None) in _NARROW:
             raise InputTypeError(
                 f"The gradient of {leaf.name!r} is {grad.dtype}. Rounding a clipped sum to 16 bits "
@@ -247,7 +247,7 @@ class Step(NamedTuple):
         self.ledger.begin(self.release)
 
     def commit(self, also: Callable[[], None] | None = None) -> None:
-        """Count the step, after the front has."""
+        """Count the step, after the optimizer has."""
         if also is not None:
             also()
         released = {id(grad): (weakref.ref(grad), _torch.version(grad)) for grad in self.grads}
@@ -260,20 +260,20 @@ def _is_among(grad: Any, released: dict[int, tuple[weakref.ref[Tensor], int]]) -
     return bool(ref and version == _torch.version(grad) and ref() is grad)
 
 
-def prepare(claim: Claim, leaves: Leaves, inputs: Inputs, mode: Mode) -> Step:
+def prepare(sensitivity: Sensitivity, leaves: Leaves, inputs: Inputs, mode: Mode) -> Step:
     """Draw the step's keys, agreed on by all ranks, and put them and its σ into the inputs."""
     if mode == Mode.DIFFERENTIABLE:
         raise ConfigurationError(
             "A private step cannot be differentiated or run under vmap: the graph would hold the "
             "gradient without noise, and a batch of steps would share one noise. Detach it."
         )
-    ledger, group = claim.ledger, claim.ledger.plan.ranks
+    ledger, group = sensitivity.ledger, sensitivity.ledger.plan.ranks
     names, sample = _digest_of_names(leaves), ""
     if group is not None:
         _check_meshes(leaves.items, group)
         sample = _fingerprint(inputs.tensors[GRAD])
-    grads = [] if claim.is_ours else [g for g in inputs.tensors[GRAD] if g is not None]
-    release = ledger.release(claim.max_norm, names, sample, _fault(grads))
+    grads = [] if sensitivity.is_ours else [g for g in inputs.tensors[GRAD] if g is not None]
+    release = ledger.release(sensitivity.max_norm, names, sample, _fault(grads))
     inputs.keys |= release.keys
     inputs.numbers |= {Scalar(name): value for name, value in release.numbers.items()}
     inputs.sigma = release.sigma

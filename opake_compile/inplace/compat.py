@@ -19,8 +19,8 @@ from opake_compile.errors import ConfigurationError
 from opake_compile.graph.graph import Limit
 from opake_compile.graph.state_names import parse
 from opake_compile.runtime.leaves import Leaf
+from opake_compile.tracing.config import RuleConfig
 from opake_compile.tracing.options import OPTION_DEFAULTS
-from opake_compile.tracing.recipe import Recipe
 
 # With one of these on, torch's optimizers compute something else or step in another way.
 _GROUP_KEYS = {
@@ -91,14 +91,14 @@ class LrFunction:
     __mul__ = __rmul__ = __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __float__ = refuse
 
 
-def foreign_keys(group: Mapping[str, Any], recipe: Recipe) -> list[str]:
+def foreign_keys(group: Mapping[str, Any], config: RuleConfig) -> list[str]:
     """The keys of a group that someone expects to act, and that its rule does not read."""
-    return sorted((group.keys() & {*_GROUP_KEYS, *recipe.options}) - recipe.addresses.keys())
+    return sorted((group.keys() & {*_GROUP_KEYS, *config.options}) - config.addresses.keys())
 
 
-def check_idle(group: Mapping[str, Any], key: str, recipe: Recipe) -> None:
+def check_idle(group: Mapping[str, Any], key: str, config: RuleConfig) -> None:
     """Refuse such a key unless it asks for nothing."""
-    value, options = group.get(key), recipe.options
+    value, options = group.get(key), config.options
     if key in options:  # ZeroRedundancyOptimizer repeats every argument in every group
         if (tuple(value) if isinstance(value, list) else value) != options[key]:
             raise ConfigurationError(f"{key} holds for a whole optimizer, not for a group.")
@@ -106,7 +106,7 @@ def check_idle(group: Mapping[str, Any], key: str, recipe: Recipe) -> None:
         if key != "decoupled_weight_decay" or group.get("weight_decay"):
             reason = _REASONS.get(key, "the rule has no such argument")
             raise ConfigurationError(
-                f"{recipe.name} cannot honour {key}={value!r}: {reason}. Leave it out."
+                f"{config.name} cannot honour {key}={value!r}: {reason}. Leave it out."
             )
 
 
@@ -176,6 +176,6 @@ def check_shares(programs: Iterable[tuple[Leaf, Program, Tensor]], under_zero: b
         else:
             continue
         raise ConfigurationError(
-            f"{program.recipe.name} needs {need}. Shard with fully_shard (FSDP2), or use "
+            f"{program.config.name} needs {need}. Shard with fully_shard (FSDP2), or use "
             "an elementwise rule with no update_rms_clip."
         )

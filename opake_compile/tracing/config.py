@@ -35,7 +35,7 @@ WITH = " with "
 _PLAIN = (float, int, bool)
 
 
-class Hypers(NamedTuple):
+class GroupValues(NamedTuple):
     """One group's hyper-parameters at one step.
 
     Attributes:
@@ -63,31 +63,31 @@ def primitive(value: Any) -> Any:
     return value
 
 
-def recipe_of(value: Any) -> Recipe | None:
-    """The recipe of one of our optimizers, unless it has several."""
-    recipe = getattr(value, "recipe", None)
-    is_one = isinstance(recipe, Recipe) and getattr(value, "labelling", None) is None
-    return recipe if is_one else None
+def config_of(value: Any) -> RuleConfig | None:
+    """The config of one of our optimizers, unless it has several."""
+    config = getattr(value, "config", None)
+    is_one = isinstance(config, RuleConfig) and getattr(value, "labelling", None) is None
+    return config if is_one else None
 
 
-def name_of_all(recipes: Iterable[Recipe]) -> str:
+def name_of_all(configs: Iterable[RuleConfig]) -> str:
     """The name that a checkpoint of one or several rules carries."""
-    names = sorted({recipe.name for recipe in recipes})
+    names = sorted({config.name for config in configs})
     return names[0] if len(names) == 1 else f"by_label({', '.join(names)})"
 
 
-def settings_of(options: Options, groups: Iterable[tuple[Recipe, Mapping[str, Any]]]) -> str:
+def settings_of(options: Options, groups: Iterable[tuple[RuleConfig, Mapping[str, Any]]]) -> str:
     """What a resume could leave out and still fit its state, as JSON. It is empty if nothing is.
 
     That is options, schedules, and what the groups hold in the place of their rules' arguments.
     """
     found = {name: {str(value)} for name, value in options.saved.items()}
     found |= {"passes": set(map(name_of, options.passes))} if options.passes else {}
-    for recipe, group in groups:
-        for key, address in recipe.addresses.items():
-            value, usual = group[key], MARK_OPTIONS.get(address[-1], recipe.defaults[key])
+    for config, group in groups:
+        for key, address in config.addresses.items():
+            value, usual = group[key], MARK_OPTIONS.get(address[-1], config.defaults[key])
             is_plain = all(type(v) in _PLAIN for v in (value if type(value) is tuple else [value]))
-            if callable(value) and key in recipe._numeric:
+            if callable(value) and key in config._numeric:
                 found.setdefault(key, set()).add("a schedule")
             elif is_plain and str(value) != str(usual) and address[-1] != "noise_bias_correction":
                 found.setdefault(key, set()).add(str(value))
@@ -100,7 +100,7 @@ def is_transformation(value: Any) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class RuleConfig:
     """A rule, its arguments (mark options included) and its options.
 
     Attributes:
@@ -118,10 +118,10 @@ class Recipe:
         return dict(list(inspect.signature(self.function).parameters.items())[3:])
 
     @functools.cached_property
-    def bases(self) -> dict[str, Recipe]:
+    def bases(self) -> dict[str, RuleConfig]:
         """The arguments that are optimizers of ours."""
-        found = {name: recipe_of(value) for name, value in self.arguments.items()}
-        return {name: recipe for name, recipe in found.items() if recipe is not None}
+        found = {name: config_of(value) for name, value in self.arguments.items()}
+        return {name: config for name, config in found.items() if config is not None}
 
     @functools.cached_property
     def name(self) -> str:
@@ -147,7 +147,7 @@ class Recipe:
                 result[f"{argument}_{key}" if key in result else key] = (argument, *address)
         return result
 
-    def beside(self, main: Recipe) -> Recipe:
+    def beside(self, main: RuleConfig) -> RuleConfig:
         """This rule as that of one group, under the options of the optimizer's own rule."""
         for name, value in self.options.given.items():
             if name != "passes" and value != main.options.get(name, value):
@@ -171,18 +171,24 @@ class Recipe:
             options=options,
         )
 
-    def _owner(self, address: tuple[str, ...]) -> Recipe:
-        return functools.reduce(lambda recipe, name: recipe.bases[name], address[:-1], self)
+    def _owner(self, address: tuple[str, ...]) -> RuleConfig:
+        return functools.reduce(lambda config, name: config.bases[name], address[:-1], self)
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
         """The hyper-parameters, as a parameter group."""
-        return {key: self._owner(at).arguments[at[-1]] for key, at in self.addresses.items()}
+        return {
+            key: self._owner(address).arguments[address[-1]]
+            for key, address in self.addresses.items()
+        }
 
     @functools.cached_property
     def _flags(self) -> frozenset[str]:
         """The keys whose default is True or False."""
-        found = {key: self._owner(at).parameters.get(at[-1]) for key, at in self.addresses.items()}
+        found = {
+            key: self._owner(address).parameters.get(address[-1])
+            for key, address in self.addresses.items()
+        }
         return frozenset(key for key, p in found.items() if p and isinstance(p.default, bool))
 
     @functools.cached_property
@@ -200,12 +206,15 @@ class Recipe:
     @functools.cached_property
     def _lengths(self) -> dict[str, int]:
         """The keys whose default is a tuple, with its length."""
-        found = {key: self._owner(at).parameters.get(at[-1]) for key, at in self.addresses.items()}
+        found = {
+            key: self._owner(address).parameters.get(address[-1])
+            for key, address in self.addresses.items()
+        }
         return {key: len(p.default) for key, p in found.items() if p and type(p.default) is tuple}
 
-    def resolve(self, group: Mapping[str, Any], step: int, keys: Iterable[str] = ()) -> Hypers:
+    def resolve(self, group: Mapping[str, Any], step: int, keys: Iterable[str] = ()) -> GroupValues:
         """A group's hyper-parameters, or some, at the optimizer's step, which is counted from 0."""
-        result = Hypers({}, {}, {}, ())
+        result = GroupValues({}, {}, {}, ())
         structure = []
         for key in keys or self.addresses:
             value = group[key]
@@ -223,7 +232,7 @@ class Recipe:
                 value = value.unbind()
             result.values[key] = value
             if isinstance(value, (tuple, list)):
-                kinds = [_sort(result, f"{key}[{at}]", item) for at, item in enumerate(value)]
+                kinds = [_sort(result, f"{key}[{i}]", item) for i, item in enumerate(value)]
                 structure.append(tuple(kinds))
             else:
                 structure.append(_sort(result, key, value))
@@ -236,7 +245,7 @@ class Recipe:
         return result._replace(structure=tuple(structure))
 
 
-def _sort(hypers: Hypers, label: str, value: Any) -> Any:
+def _sort(hypers: GroupValues, label: str, value: Any) -> Any:
     """File a number among the inputs, and give what a trace depends on besides."""
     is_whole = is_integer(value)
     readable = value

@@ -8,7 +8,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,44 +19,23 @@ from opake_compile.checkpoints.private import group_keys
 from opake_compile.checkpoints.values import version
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts import habits, private
-from opake_compile.fronts.functional import Labelling, Transformation
-from opake_compile.fronts.parameters import Matcher, find_parameters
-from opake_compile.fronts.shown import Shown
-from opake_compile.fronts.trees import Path, Tree
+from opake_compile.frontend import private
+from opake_compile.frontend.functional import Labelling, Transformation
+from opake_compile.frontend.parameters import Matcher, ParameterIndex, find_parameters
+from opake_compile.frontend.trees import Path, Tree
 from opake_compile.graph.state_names import TRAIN_PARAM
+from opake_compile.inplace import compat
+from opake_compile.inplace.mirror import GroupMirror
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf, Leaves, trainable
-from opake_compile.tracing.recipe import Recipe
+from opake_compile.tracing.config import RuleConfig
 
 RULE, FORMAT, STEP, TRAINING = "opake_rule", "opake_format", "opake_step", "opake_training"
 PAIRED = "opake_paired"
 
 _params = operator.itemgetter("params")
-
-
-class Model(NamedTuple):
-    """An optimizer's parameters, from all its groups.
-
-    Attributes:
-        groups: Each parameter's group. `sizes` counts each group's parameters.
-        keys: How many keys the groups have together.
-        is_named: The names say more than where the parameters stood in a list.
-        foreign: The groups' keys that torch would act on and the rule would not, by group.
-    """
-
-    params: list[Tensor]
-    names: list[str]
-    paths: list[Path]
-    groups: list[int]
-    sizes: list[int]
-    keys: int
-    foreign: list[tuple[int, str]]
-    matcher: Matcher
-    tree: Tree
-    is_named: bool
 
 
 class GroupedOptimizer(torch.optim.Optimizer):
@@ -72,51 +51,51 @@ class GroupedOptimizer(torch.optim.Optimizer):
             raise InputTypeError(
                 f"oc.compile takes a rule that was called, such as adamw(lr=1e-3); got {opt!r}."
             )
-        self._opt, self._inner, self._under_zero = opt, dict[str, Any](), habits.is_made_by_zero()
-        params, self._aliases, self._tree, self._twins = find_parameters(model)
+        self._opt, self._inner, self._under_zero = opt, dict[str, Any](), compat.is_made_by_zero()
+        params, self._aliases, self._tree, self._duplicates = find_parameters(model)
         if opt.labelling is not None:
             params, self._labelled = _labelled(opt.labelling, self._aliases), list(self._aliases)
-        self._ledger = ledger = private.start(opt.recipe.options) if self._starts_a_run else None
+        self._ledger = ledger = private.start(opt.config.options) if self._starts_a_run else None
         self._reset()
         own = (
-            {RULE: opt.recipe.name, FORMAT: version(ledger is not None)} | _OWN | group_keys(ledger)
+            {RULE: opt.config.name, FORMAT: version(ledger is not None)} | _OWN | group_keys(ledger)
         )
         self._is_made = False
-        super().__init__(params, opt.recipe.defaults | own)
+        super().__init__(params, opt.config.defaults | own)
         self._is_made = True
         self._check_groups(0)
         self._wrap_state()
 
     def _reset(self) -> None:
         """Start the caches, which no copy of the optimizer carries."""
-        self._engine = Engine(self._opt.recipe)
-        self._known: Model | None = None
+        self._engine = Engine(self._opt.config)
+        self._known: ParameterIndex | None = None
         self._leaves = Leaves([], [], [])
         self._first_group: dict[str, Any] = {}
-        self._shown = Shown()
+        self._mirror = GroupMirror()
         if self._ledger is not None:
             private.catch_grad_scaler(self)
 
     def _set_options(self, options: dict[str, Any]) -> None:
         self._opt = _with_options(self._opt, options)
-        self._engine, self._leaves = Engine(self._opt.recipe), Leaves([], [], [])
+        self._engine, self._leaves = Engine(self._opt.config), Leaves([], [], [])
 
     def state_dict(self) -> dict[str, Any]:
         """Torch's, less the state of parameters that have left the groups."""
         params, state = self._model().params, self.state
-        self._shown.hide(self)
+        self._mirror.hide(self)
         if len(own := {p: state[p] for p in params if p in state}) < len(state):
-            self.state = habits.StateDict(own, lambda: None)
+            self.state = compat.StateDict(own, lambda: None)
         try:
             return super().state_dict()
         finally:
             self.state, self._is_announced = state, False
-            self._shown.show(self)
+            self._mirror.show(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        own: tuple[str, ...] = ("_opt", "_aliases", "_tree", "_twins", "_inner", "_under_zero")
+        own: tuple[str, ...] = ("_opt", "_aliases", "_tree", "_duplicates", "_inner", "_under_zero")
         own += ("_is_made", "_ledger", "_labelled")
-        self._shown.take_edits(self)
+        self._mirror.take_edits(self)
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -126,16 +105,16 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._wrap_state()
 
     def _wrap_state(self) -> None:
-        self.state = habits.StateDict(self.state, weakref.WeakMethod(self._announce_state))
+        self.state = compat.StateDict(self.state, weakref.WeakMethod(self._announce_state))
 
     def _announce_state(self) -> None:
         """Give each parameter a `None` for any state that a checkpoint may have and it lacks."""
         params, self._is_announced = self._model().params, True
-        self._shown.hide(self)
-        for at, _, program in self._programs(lambda param: param.requires_grad):
+        self._mirror.hide(self)
+        for i, _, program in self._programs(lambda param: param.requires_grad):
             publishes = any(slot.published for slot in program.slots.values())
             for name in (*program.slots, *[TRAIN_PARAM] * publishes):
-                self.state[params[at]].setdefault(name, None)
+                self.state[params[i]].setdefault(name, None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with hyper-parameters of their own if the group names any."""
@@ -148,8 +127,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
         given = set(param_group) if isinstance(param_group, dict) else set()
         _torch.without_dynamo(torch.optim.Optimizer.add_param_group)(self, param_group)
         group = self.param_groups[-1]
-        if self._engine.recipe_for(group) is not self._opt.recipe:
-            for key in self._opt.recipe.defaults.keys() - given:  # torch has filled these in
+        if self._engine.config_for(group) is not self._opt.config:
+            for key in self._opt.config.defaults.keys() - given:  # torch has filled these in
                 del group[key]
         if len(set(group["params"])) < len(group["params"]):
             named = dict(zip(group["params"], group.get("param_names", itertools.count())))  # noqa: B905
@@ -164,13 +143,13 @@ class GroupedOptimizer(torch.optim.Optimizer):
                 raise
 
     def _fill_from_own_rule(self, group: dict[str, Any]) -> None:
-        recipe = self._engine.recipe_for(group)
-        if recipe is not self._opt.recipe:
-            group.update(recipe.defaults | group | {RULE: recipe.name})
+        config = self._engine.config_for(group)
+        if config is not self._opt.config:
+            group.update(config.defaults | group | {RULE: config.name})
 
-    def _recipes(self) -> list[Recipe]:
+    def _configs(self) -> list[RuleConfig]:
         """Each group's rule."""
-        return list(map(self._engine.recipe_for, self.param_groups))
+        return list(map(self._engine.config_for, self.param_groups))
 
     def _take_names(self, group: dict[str, Any]) -> None:
         """Torch wants names in all groups or in none, and ours are kept beside the groups."""
@@ -187,7 +166,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._check_shares(programs)
         groups = range(first, len(self.param_groups))
         self._engine.check(self._hypers(), [program for _, _, program in programs], groups)
-        if first == 0 and isinstance(self._opt.recipe.options["state_dtype"], dict):
+        if first == 0 and isinstance(self._opt.config.options["state_dtype"], dict):
             everyones = programs or self._programs(lambda param: True)
             self._engine.check_state_names([program for _, _, program in everyones])
         for param in (param for group in self.param_groups[first:] for param in group["params"]):
@@ -195,19 +174,19 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def _check_shares(self, programs: list[tuple[int, Leaf, Program]]) -> None:
         params = self._model().params
-        shares = [(leaf, program, params[at]) for at, leaf, program in programs]
-        habits.check_shares(shares, self._under_zero)
-        if (group := self._opt.recipe.options.process_group) is not None:
-            habits.check_own_gradients(params, group)
+        shares = [(leaf, program, params[i]) for i, leaf, program in programs]
+        compat.check_shares(shares, self._under_zero)
+        if (group := self._opt.config.options.process_group) is not None:
+            compat.check_own_gradients(params, group)
         if (labelling := self._opt.labelling) is not None and self._labelled:
             # A frozen parameter needs no label, and waits in the first rule's group.
             rules = [group.get("rule") for group in self.param_groups]
             first = {p for leaf, _, p in shares if rules[leaf.group] is labelling.rules[0]}
             _places(labelling, {name: self._aliases[name] for name in self._labelled}, first)
-        self._shown.take_edits(self)
-        self._shown.follow(self, shares, self._hypers())
+        self._mirror.take_edits(self)
+        self._mirror.follow(self, shares, self._hypers())
 
-    def _model(self) -> Model:
+    def _model(self) -> ParameterIndex:
         groups, known = self.param_groups, self._known
         lists = list(map(_params, groups))
         if (
@@ -220,10 +199,10 @@ class GroupedOptimizer(torch.optim.Optimizer):
         ):
             known = self._known = self._read_groups()
         for group, key in known.foreign:
-            habits.check_idle(groups[group], key, self._engine.recipe_for(groups[group]))
+            compat.check_idle(groups[group], key, self._engine.config_for(groups[group]))
         return known
 
-    def _read_groups(self) -> Model:
+    def _read_groups(self) -> ParameterIndex:
         groups, known = self.param_groups, self._known
         own = {
             key: groups[0].get(key, self._first_group.get(key, off)) for key, off in _OWN.items()
@@ -234,24 +213,24 @@ class GroupedOptimizer(torch.optim.Optimizer):
                 given = group["params"]
                 group["params"] = [given] if isinstance(given, Tensor) else list(given)
             self._fill_from_own_rule(group)
-            has_own = self._engine.recipe_for(group) is not self._opt.recipe
-            others = self._opt.recipe.defaults if has_own else ()
+            has_own = self._engine.config_for(group) is not self._opt.config
+            others = self._opt.config.defaults if has_own else ()
             group.update({k: v for k, v in defaults.items() if k not in group and k not in others})
         for group in groups:
-            if callable(group.get("lr")) and not isinstance(group["lr"], habits.LrFunction):
-                group["lr"] = habits.LrFunction(group["lr"])
+            if callable(group.get("lr")) and not isinstance(group["lr"], compat.LrFunction):
+                group["lr"] = compat.LrFunction(group["lr"])
             if callable(group.get("initial_lr")) or (
                 callable(group.get("lr")) and "initial_lr" in group
             ):
-                habits.LrFunction.refuse(group["lr"])
+                compat.LrFunction.refuse(group["lr"])
         self._first_group = groups[0]
         params = [param for group in groups for param in group["params"]]
         sizes = [len(group["params"]) for group in groups]
         numbers = [number for number, size in enumerate(sizes) for _ in range(size)]
         foreign = [
-            (at, key)
-            for at, group in enumerate(groups)
-            for key in habits.foreign_keys(group, self._engine.recipe_for(group))
+            (i, key)
+            for i, group in enumerate(groups)
+            for key in compat.foreign_keys(group, self._engine.config_for(group))
         ]
         keys = sum(map(len, groups))
         if known and known.sizes == sizes and all(map(operator.is_, params, known.params)):
@@ -261,16 +240,18 @@ class GroupedOptimizer(torch.optim.Optimizer):
         given = {id(param): name for name, param in reversed(self._aliases.items())}
         for group in groups:
             given.update(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
-        names = [given.get(id(param), str(at)) for at, param in enumerate(params)]
+        names = [given.get(id(param), str(i)) for i, param in enumerate(params)]
         if len(set(names)) < len(names):  # names key the noise, so they must differ
-            names = [f"{at}.{name}" for at, name in enumerate(names)]
+            names = [f"{i}.{name}" for i, name in enumerate(names)]
         matcher, tree = Matcher(params, names, self._aliases), Tree([0] * len(params))
         self._leaves = Leaves([], [], [])
         paths: list[Path] = [(name,) for name in names]
         is_named = bool(self._labelled) or not all(name.isdigit() for name in names)
-        return Model(params, names, paths, numbers, sizes, keys, foreign, matcher, tree, is_named)
+        return ParameterIndex(
+            params, names, paths, numbers, sizes, keys, foreign, matcher, tree, is_named
+        )
 
-    def _follow_swaps(self, known: Model, params: list[Tensor]) -> None:
+    def _follow_swaps(self, known: ParameterIndex, params: list[Tensor]) -> None:
         """A parameter that took another's place takes its name. One that left is forgotten."""
         present, before = set(params), set(known.params)
         heirs = {
@@ -306,8 +287,8 @@ _OWN = {STEP: 0, TRAINING: True, PAIRED: False}
 
 
 def _with_options(opt: Transformation, options: dict[str, Any]) -> Transformation:
-    recipe = dataclasses.replace(opt.recipe, options=opt.recipe.options.changed(**options))
-    return Transformation(recipe, functools.partial(_with_options, opt, options), opt.labelling)
+    config = dataclasses.replace(opt.config, options=opt.config.options.changed(**options))
+    return Transformation(config, functools.partial(_with_options, opt, options), opt.labelling)
 
 
 def _has_label(labelling: Labelling, names: list[str], name: str) -> bool:
@@ -340,7 +321,7 @@ def _labelled(labelling: Labelling, by_name: dict[str, Tensor]) -> list[dict[str
         raise InputTypeError("by_label needs a module or a pytree, whose names its labels have.")
     places = _places(labelling, by_name, {p for p in by_name.values() if p.requires_grad})
     groups = [
-        {"params": [param for param, place in places.items() if place == at], "rule": rule}
-        for at, rule in enumerate(labelling.rules)
+        {"params": [param for param, place in places.items() if place == i], "rule": rule}
+        for i, rule in enumerate(labelling.rules)
     ]
     return [group for group in groups if group["params"]]

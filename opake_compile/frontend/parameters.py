@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts.trees import Path, Tree, mismatch, names_of
+from opake_compile.frontend.trees import Path, Tree, mismatch, names_of
 
 
 def _identity(tensor: Any) -> Any:
@@ -28,19 +28,23 @@ class Found(NamedTuple):
         params: What `torch.optim.Optimizer` wants.
         by_name: A tied parameter has several names.
         tree: Their tree, if they have one.
-        twins: Tensors that stand for an earlier one with the same memory: name, it, that one.
+        duplicates: Tensors that stand for an earlier one with the same memory: name, it, that one.
     """
 
     params: list[Any]
     by_name: dict[str, Tensor]
     tree: Tree | None
-    twins: list[tuple[str, Tensor, Tensor]]
+    duplicates: list[tuple[str, Tensor, Tensor]]
 
 
-def check_twins(twins: list[tuple[str, Tensor, Tensor]]) -> None:
+def check_duplicates(duplicates: list[tuple[str, Tensor, Tensor]]) -> None:
     """Refuse a `.grad` that a step would pass over."""
-    for name, twin, first in twins:
-        if twin.grad is not None and twin.grad is not first.grad and twin.is_set_to(first):
+    for name, duplicate, first in duplicates:
+        if (
+            duplicate.grad is not None
+            and duplicate.grad is not first.grad
+            and duplicate.is_set_to(first)
+        ):
             raise ConfigurationError(
                 f"The parameter {name!r} shares its memory with another, and has a gradient of its "
                 "own. load_state_dict(assign=True) does that to tied weights. Tie them again, so "
@@ -72,23 +76,23 @@ def find_parameters(model: Any) -> Found:
                 )
             named = zip(names_of(paths), leaves, strict=True)
     first: dict[Any, Tensor] = {}
-    by_name, twins = {}, []
+    by_name, duplicates = {}, []
     for name, tensor in named:
         if isinstance(tensor, Tensor):
             by_name[name] = first.setdefault(_identity(tensor), tensor)
-            twins += [(name, tensor, by_name[name])] * (by_name[name] is not tensor)
+            duplicates += [(name, tensor, by_name[name])] * (by_name[name] is not tensor)
         elif tensor is not None:
             raise InputTypeError(
                 f"The parameter {name!r} must be a tensor; got {type(tensor).__name__}. Pass a "
                 "module, parameters, parameter groups or a pytree of tensors."
             )
-    return Found(list(first.values()), by_name, tree, twins)
+    return Found(list(first.values()), by_name, tree, duplicates)
 
 
 def trained(params: Sequence[Tensor]) -> list[int]:
     """The places of those that are not frozen. If none requires grad, none is taken as frozen."""
-    floats = [at for at, param in enumerate(params) if param.is_floating_point()]
-    return [at for at in floats if params[at].requires_grad] or floats
+    floats = [i for i, param in enumerate(params) if param.is_floating_point()]
+    return [i for i in floats if params[i].requires_grad] or floats
 
 
 class Matcher:
@@ -98,9 +102,9 @@ class Matcher:
         self, params: Sequence[Tensor], names: Sequence[str], aliases: Mapping[str, Tensor]
     ) -> None:
         self._params, self._names = params, names
-        place = {id(param): at for at, param in enumerate(params)}
+        place = {id(param): i for i, param in enumerate(params)}
         self._place = {name: place[id(p)] for name, p in aliases.items() if id(p) in place}
-        self._place.update((name, at) for at, name in enumerate(names))
+        self._place.update((name, i) for i, name in enumerate(names))
         self._last: tuple[Any, list[int | None], list[Path]] = (None, [], [])
         self._is_in_order = False
 
@@ -114,15 +118,15 @@ class Matcher:
         if self._is_in_order:
             return leaves, paths
         result: list[Any] = [None] * len(self._params)
-        for at, leaf in zip(places, leaves, strict=True):
-            if at is None or leaf is None:
+        for i, leaf in zip(places, leaves, strict=True):
+            if i is None or leaf is None:
                 continue
-            if result[at] is not None and result[at] is not leaf and not result[at].equal(leaf):
+            if result[i] is not None and result[i] is not leaf and not result[i].equal(leaf):
                 raise ConfigurationError(
-                    f"{self._names[at]!r} is tied, and its names have different {what}. Give one "
+                    f"{self._names[i]!r} is tied, and its names have different {what}. Give one "
                     "gradient for it, the sum of its uses, and None under its other names."
                 )
-            result[at] = leaf
+            result[i] = leaf
         return result, paths
 
     def _places(
@@ -131,18 +135,40 @@ class Matcher:
         names, everything = names_of(paths), range(len(self._params))
         places = [self._place.get(name) for name in names]
         wanted = trained(self._params)
-        if None in places and paths == [(at,) for at in range(len(paths))]:
+        if None in places and paths == [(i,) for i in range(len(paths))]:
             for order in (everything, wanted):  # a flat sequence, as torch.autograd.grad gives
                 if len(order) == len(paths):
                     places = list(order)
         given = set(places)
-        missing = [self._names[at] for at in wanted if at not in given]
+        missing = [self._names[i] for i in wanted if i not in given]
         extra = [
             name
-            for name, at, leaf in zip(names, places, leaves, strict=True)
-            if at is None and leaf is not None
+            for name, i, leaf in zip(names, places, leaves, strict=True)
+            if i is None and leaf is not None
         ]
         if missing or extra:
             raise mismatch(what, missing, extra)
         by_place = dict(zip(places, paths, strict=True))
-        return places, [by_place.get(at, ()) for at in everything]
+        return places, [by_place.get(i, ()) for i in everything]
+
+
+class ParameterIndex(NamedTuple):
+    """An optimizer's parameters, from all its groups.
+
+    Attributes:
+        groups: Each parameter's group. `sizes` counts each group's parameters.
+        keys: How many keys the groups have together.
+        is_named: The names say more than where the parameters stood in a list.
+        foreign: The groups' keys that torch would act on and the rule would not, by group.
+    """
+
+    params: list[Tensor]
+    names: list[str]
+    paths: list[Path]
+    groups: list[int]
+    sizes: list[int]
+    keys: int
+    foreign: list[tuple[int, str]]
+    matcher: Matcher
+    tree: Tree
+    is_named: bool

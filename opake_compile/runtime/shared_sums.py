@@ -25,14 +25,14 @@ def shared_names(programs: Sequence[Program]) -> dict[Program, dict[str, str]]:
                 names[program][name + suffix] = shared + suffix
 
     sums = _own_sums(programs)
-    for at, members in enumerate(sums):
-        place = next((n for n, wider in enumerate(sums) if _repeats(members, wider)), at)
+    for i, members in enumerate(sums):
+        place = next((n for n, wider in enumerate(sums) if _repeats(members, wider)), i)
         for program, name in members.items():
             rename(program, name, f"sum {place + 1}")
-    if len({program.recipe for program in programs}) > 1:  # only some may be wrapped
+    if len({program.config for program in programs}) > 1:  # only some may be wrapped
         for program in programs:
-            for at, (name, _) in enumerate(program.graph.clipped):
-                rename(program, name, f"direction {at + 1}")
+            for i, (name, _) in enumerate(program.graph.clipped):
+                rename(program, name, f"direction {i + 1}")
     return names
 
 

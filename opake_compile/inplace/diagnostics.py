@@ -16,11 +16,11 @@ from opake_compile.graph.sources import STEP, Total
 from opake_compile.graph.state_names import SKIPPED, has_codes
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.recoding import Forms
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.sharding import is_dtensor
+from opake_compile.runtime.state_conversion import StoredState
+from opake_compile.tracing.config import GroupValues
 from opake_compile.tracing.options import Options
-from opake_compile.tracing.recipe import Hypers
 
 
 class LastStep(NamedTuple):
@@ -35,7 +35,7 @@ def _sum(tensor: Any) -> float:
     return float(total.full_tensor() if is_dtensor(total) else total)
 
 
-def _floor(slot: Slot, name: str, state: Mapping[str, Any], hypers: Hypers) -> Any:
+def _floor(slot: Slot, name: str, state: Mapping[str, Any], hypers: GroupValues) -> Any:
     """The floor under `v − φ` at the last step, in the units in which `v` is stored."""
     numbers = hypers.numbers | {STEP: state["step"]}
     absolute, relative, hat = (
@@ -45,15 +45,15 @@ def _floor(slot: Slot, name: str, state: Mapping[str, Any], hypers: Hypers) -> A
     return max(float(floor), float(absolute) / float(hat or 1.0)) if absolute else floor
 
 
-def _noise(program: Program, state: Mapping[str, Any], hypers: Hypers) -> list[float]:
+def _noise(program: Program, state: Mapping[str, Any], hypers: GroupValues) -> list[float]:
     """Over a leaf's moments of the gradient: Σφ, Σv, the count at the floor, and the whole count.
 
     Each moment weighs as much as the leaf, also where it is a factor of it.
     """
-    stored = program.recipe.state_names
+    stored = program.config.state_names
     slots = {program.plain_name(n): s for n, s in program.slots.items() if not s.spec.blocks_of}
     if program.has_blocks or has_codes(state):
-        forms = Forms("", state, stored)
+        forms = StoredState("", state, stored)
         state = {**state, **{name: forms.value(name) for name in slots}}
     tracked = [
         (stored.get(slot.variance_of, slot.variance_of), name, slot.spec.host)
@@ -71,8 +71,8 @@ def _noise(program: Program, state: Mapping[str, Any], hypers: Hypers) -> list[f
             state[name],
             state[name] + _floor(slots[name], name, state, hypers),
         )
-        for at, value in enumerate((phi + 0 * v, v, v <= bound, torch.ones_like(v))):
-            means[at] += _sum(value) / v.numel() / len(tracked)
+        for i, value in enumerate((phi + 0 * v, v, v <= bound, torch.ones_like(v))):
+            means[i] += _sum(value) / v.numel() / len(tracked)
     return means
 
 
@@ -110,8 +110,8 @@ def diagnose(
         means, factor = _noise(program, states[index], hypers[leaf.group]), None
         overall = [a + b * math.prod(leaf.shape) for a, b in zip(overall, means, strict=True)]
         if rms is not None and last is not None and leaf.group < len(last.hypers):
-            addresses = last.hypers.recipes[leaf.group].addresses
-            keys = [key for key, at in addresses.items() if at[-1] == "update_rms_clip"]
+            addresses = last.hypers.configs[leaf.group].addresses
+            keys = [key for key, address in addresses.items() if address[-1] == "update_rms_clip"]
             bounds = (last.hypers[leaf.group].values[key] for key in reversed(keys))
             factor = 1 / max(1.0, rms / float(next((c for c in bounds if c is not None), math.inf)))
         per_leaf[leaf.name] = _shares(*means) | {"rms": rms, "clip_factor": factor}

@@ -1,4 +1,4 @@
-"""The front that steps a model in place: a `torch.optim.Optimizer`."""
+"""The optimizer that steps a model in place: a `torch.optim.Optimizer`."""
 
 from __future__ import annotations
 
@@ -14,21 +14,22 @@ from torch.nn.parameter import is_lazy
 
 from opake_compile import _torch
 from opake_compile.checkpoints import flat, values
-from opake_compile.checkpoints import optimizer as checkpoints
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
-from opake_compile.fronts import averages, diagnostics, gradients, habits, private
-from opake_compile.fronts.groups import PAIRED, STEP, TRAINING, GroupedOptimizer, Model
-from opake_compile.fronts.parameters import check_twins, trained
-from opake_compile.fronts.preparation import Request, prepare
-from opake_compile.fronts.trees import listing
+from opake_compile.frontend import gradients, private
+from opake_compile.frontend.parameters import ParameterIndex, check_duplicates, trained
+from opake_compile.frontend.step import Request, prepare
+from opake_compile.frontend.trees import listing
 from opake_compile.graph.state_names import TRAIN_PARAM
-from opake_compile.runtime import recoding
+from opake_compile.inplace import averages, compat, diagnostics
+from opake_compile.inplace import state_dict as checkpoints
+from opake_compile.inplace.groups import PAIRED, STEP, TRAINING, GroupedOptimizer
+from opake_compile.runtime import state_conversion
 from opake_compile.runtime.interrupts import Uninterrupted
 from opake_compile.runtime.leaves import FLOATS, Leaves
 from opake_compile.runtime.schedule import Schedule
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import settings_of
+from opake_compile.tracing.config import settings_of
 
 _grad = operator.attrgetter("grad")
 
@@ -55,7 +56,7 @@ class CompiledOptimizer(GroupedOptimizer):
         self._last_step: diagnostics.LastStep | None = None
         self._state_keys = -1
         self._has_flags = False  # a private step has found a parameter that requires grad
-        self._watch = averages.Watch()
+        self._watch = averages.WeightMonitor()
         if self._ledger is not None:
             self._engine.noise = self._ledger.form
 
@@ -93,8 +94,8 @@ class CompiledOptimizer(GroupedOptimizer):
             with torch.enable_grad():
                 loss = closure()
         noise = noise_stddev, noisy_squared_grads
-        grads, claim = private.unwrap(self._ledger, grads, max_norm, *noise)
-        self._step(gradients.unwrap(grads, *noise), claim)
+        grads, sensitivity = private.unwrap(self._ledger, grads, max_norm, *noise)
+        self._step(gradients.unwrap(grads, *noise), sensitivity)
         return loss
 
     def batches(self) -> Iterator[Tensor]:
@@ -106,11 +107,11 @@ class CompiledOptimizer(GroupedOptimizer):
         """With `privacy=`, the ε that the steps so far have spent, at the plan's δ."""
         return private.required(self._ledger, "epsilon()").epsilon()
 
-    def _step(self, streams: gradients.Streams, claim: private.Claim | None) -> None:
+    def _step(self, streams: gradients.Streams, sensitivity: private.Sensitivity | None) -> None:
         model, groups = self._model(), self.param_groups
         if streams.grads is None:
             grads, paths = list(map(_grad, model.params)), model.paths
-            check_twins(self._twins)
+            check_duplicates(self._duplicates)
         else:
             grads, paths = model.matcher.match(streams.grads, "gradients")
         squares = streams.squares
@@ -119,7 +120,7 @@ class CompiledOptimizer(GroupedOptimizer):
         self._follow_new_weights()
         states = self._states(model)
         state = StateColumns({"step": [own.get("step", 0) for own in states]})
-        if claim is None:
+        if sensitivity is None:
             changing = [p for p, grad in zip(model.params, grads, strict=True) if grad is not None]
             params = self._taking_part(model, grads, len(changing))
         else:  # every trained parameter moves, with a gradient or without
@@ -137,15 +138,15 @@ class CompiledOptimizer(GroupedOptimizer):
         def read_state(schedule: Schedule) -> None:
             is_new = self._last_step is None or self._last_step.schedule is not schedule
             if is_new or sum(map(len, states)) != self._state_keys:
-                for at, leaf, program in recoding.programs_of(schedule):
-                    recoding.recode(program, leaf, states[at])
-                habits.check_state(model.names, states, schedule.slots)
+                for i, leaf, program in state_conversion.programs_of(schedule):
+                    state_conversion.convert(program, leaf, states[i])
+                compat.check_state(model.names, states, schedule.slots)
             for name in schedule.slots:
                 state.columns[name] = [own.get(name) for own in states]
 
         count, given = groups[0][STEP], gradients.Streams(grads, squares, streams.sigma)
         earlier = (count, groups[0][PAIRED], self._inner, model.tree)
-        request = Request(self._leaves, given, paths, params, groups, state, *earlier, claim)
+        request = Request(self._leaves, given, paths, params, groups, state, *earlier, sensitivity)
         step = prepare(self._engine, request, Mode.IN_PLACE, read_state)
 
         def commit() -> None:
@@ -158,7 +159,7 @@ class CompiledOptimizer(GroupedOptimizer):
                 group[STEP], group[PAIRED] = count + 1, step.paired
             self._inner, self._state_keys = step.inner, sum(map(len, states))
             self._last_step = diagnostics.LastStep(step.schedule, step.inputs.hypers)
-            if claim is not None and streams.grads is None:
+            if sensitivity is not None and streams.grads is None:
                 private.drop_grads(changing)
             self._watch.look()
 
@@ -166,7 +167,7 @@ class CompiledOptimizer(GroupedOptimizer):
         step.take(self._engine, commit)
 
     def _privately_trained(
-        self, model: Model, streams: gradients.Streams, grads: list[Any]
+        self, model: ParameterIndex, streams: gradients.Streams, grads: list[Any]
     ) -> list[Any]:
         """Where nothing requires grad, the model is either frozen or made of bare tensors."""
         if any(param.requires_grad for param in model.params):
@@ -182,25 +183,25 @@ class CompiledOptimizer(GroupedOptimizer):
         if replaced := self._watch.replaced():
             params = self._model().params
             with Uninterrupted(), torch.inference_mode(False), torch.no_grad():
-                for at, _, program in self._programs(replaced.__contains__):
-                    averages.restart(program, params[at], self.state[params[at]])
+                for i, _, program in self._programs(replaced.__contains__):
+                    averages.restart(program, params[i], self.state[params[i]])
                 self._state_keys = -1
                 self._watch.look(is_still=True)
 
-    def _states(self, model: Model) -> list[dict[str, Any]]:
+    def _states(self, model: ParameterIndex) -> list[dict[str, Any]]:
         try:
             return list(map(self.state.__getitem__, model.params))
         except KeyError:  # someone put a plain dict in the state's place
             return [self.state.setdefault(param, {}) for param in model.params]
 
-    def _taking_part(self, model: Model, grads: list[Any], count: int) -> list[Any]:
+    def _taking_part(self, model: ParameterIndex, grads: list[Any], count: int) -> list[Any]:
         """The parameters that are planned for, with `None` for the rest. Describes them if need be.
 
         Those that may get a gradient later are among them, so that it then takes no new plan.
         """
         params: list[Any] = model.params
         if count < len(params):
-            if self._opt.recipe.options.process_group is not None:
+            if self._opt.config.options.process_group is not None:
                 gradients.require_all(model.names, grads, trained(params))
             planned = self._leaves.items or [None] * len(params)
             params = [
@@ -212,7 +213,7 @@ class CompiledOptimizer(GroupedOptimizer):
             ]
         return self._describe(model, params)
 
-    def _describe(self, model: Model, params: list[Any]) -> list[Any]:
+    def _describe(self, model: ParameterIndex, params: list[Any]) -> list[Any]:
         if not self._leaves.describes(params):
             leaves = Leaves(model.names, model.groups, params)
             self._check_shares(self._engine.leaf_programs(leaves, self._hypers(), in_place=True))
@@ -223,13 +224,13 @@ class CompiledOptimizer(GroupedOptimizer):
         """The parameters that `eval` replaces, each with the name of the state that it takes."""
         params, programs = self._model().params, self._programs(self._has_started)
         found = [
-            (params[at], program.plain_name(name), program.recipe)
-            for at, _, program in programs
+            (params[i], program.plain_name(name), program.config)
+            for i, _, program in programs
             for name, slot in program.slots.items()
             if slot.published
         ]
-        averaging = {recipe for _, _, recipe in found}
-        if found and (rest := [leaf.name for _, leaf, p in programs if p.recipe not in averaging]):
+        averaging = {config for _, _, config in found}
+        if found and (rest := [leaf.name for _, leaf, p in programs if p.config not in averaging]):
             warnings.warn(
                 f"eval() leaves {listing(rest)} unchanged: their group's rule keeps no average. "
                 "To average the whole model, wrap each group's rule.",
@@ -248,7 +249,9 @@ class CompiledOptimizer(GroupedOptimizer):
                     self.state[param][TRAIN_PARAM] = param.detach().clone()
                     average = self.state[param].get(name)
                     if average is None:  # it is kept as codes
-                        whole = recoding.Forms(name, self.state[param], {}).value(name)
+                        whole = state_conversion.StoredState(name, self.state[param], {}).value(
+                            name
+                        )
                         average = values.like(name, param, whole)
                     param.copy_(average)
                     for group in self.param_groups:
@@ -279,13 +282,13 @@ class CompiledOptimizer(GroupedOptimizer):
         states = self._states(self._model())
         programs = self._programs(self._has_started)
         return diagnostics.diagnose(
-            self._opt.recipe.options, programs, states, self._hypers(), self._last_step
+            self._opt.config.options, programs, states, self._hypers(), self._last_step
         )
 
     def _settings(self) -> str:
         self._model()
-        groups = zip(self._recipes(), self.param_groups, strict=True)
-        return settings_of(self._engine.recipe.options, groups)
+        groups = zip(self._configs(), self.param_groups, strict=True)
+        return settings_of(self._engine.config.options, groups)
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the state and the groups, which `torch.load(weights_only=True)` reads."""
@@ -295,7 +298,7 @@ class CompiledOptimizer(GroupedOptimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load one of ours, one of the rule's twin in torch, or a flat one, ours or Opake's."""
+        """Load one of ours, one of the same optimizer in torch, or a flat one, ours or Opake's."""
         if not isinstance(state_dict, dict):
             raise CheckpointError(f"Pass the dict that torch.load gives; got {state_dict!r:.60}.")
         if "settings" in state_dict and "param_groups" not in state_dict:
@@ -308,6 +311,6 @@ class CompiledOptimizer(GroupedOptimizer):
         ):
             super().load_state_dict(state_dict)
         # The model's weights may be loaded before or after, so no change of them counts yet.
-        self._last_step, self._state_keys, self._watch = None, -1, averages.Watch()
+        self._last_step, self._state_keys, self._watch = None, -1, averages.WeightMonitor()
         if self._ledger is not None:
             self._engine.noise = self._ledger.form

@@ -1,4 +1,4 @@
-"""The functional front: a TorchOpt `GradientTransformation`."""
+"""The functional optimizer: a TorchOpt `GradientTransformation`."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from torchopt.base import GradientTransformation
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts import foreign, gradients, private
-from opake_compile.fronts.preparation import Request, prepare
-from opake_compile.fronts.state import State, columns_of, state_of, tree_of
-from opake_compile.fronts.trees import Tree
+from opake_compile.frontend import gradients, private, torchopt_bases
+from opake_compile.frontend.state import State, columns_of, state_of, tree_of
+from opake_compile.frontend.step import Request, prepare
+from opake_compile.frontend.trees import Tree
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves, trainable
-from opake_compile.runtime.recoding import recode_columns
-from opake_compile.tracing.recipe import WITH, Recipe, name_of_all, settings_of
+from opake_compile.runtime.state_conversion import convert_columns
+from opake_compile.tracing.config import WITH, RuleConfig, name_of_all, settings_of
 
 _MOST_MODELS = 8
 
@@ -39,19 +39,19 @@ class Labelling(NamedTuple):
 class Transformation(GradientTransformation):  # type: ignore[misc]
     """An optimizer before it has met a model: a rule with its arguments."""
 
-    recipe: Recipe
+    config: RuleConfig
     labelling: Labelling | None
     _remake: Callable[..., Transformation]
 
     def __new__(
         cls,
-        recipe: Recipe,
+        config: RuleConfig,
         remake: Callable[[], Transformation],
         labelling: Labelling | None = None,
     ) -> Transformation:
-        front = _Functional(recipe, labelling)
-        self: Transformation = super().__new__(cls, front.init, front.update)
-        self.recipe, self._remake, self.labelling = recipe, remake, labelling
+        functions = _Functional(config, labelling)
+        self: Transformation = super().__new__(cls, functions.init, functions.update)
+        self.config, self._remake, self.labelling = config, remake, labelling
         return self
 
     def batches(self, state: State) -> Iterator[torch.Tensor]:
@@ -72,8 +72,8 @@ class Transformation(GradientTransformation):  # type: ignore[misc]
     def __repr__(self) -> str:
         if self.labelling is not None:
             return f"by_label({', '.join(map(repr, self.labelling.rules))})"
-        arguments = ", ".join(f"{key}={value!r}" for key, value in self.recipe.defaults.items())
-        return f"{self.recipe.name}({arguments})"
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.config.defaults.items())
+        return f"{self.config.name}({arguments})"
 
 
 def _ledger_of(state: State) -> Ledger | None:
@@ -83,20 +83,20 @@ def _ledger_of(state: State) -> Ledger | None:
 
 
 class _Functional:
-    def __init__(self, recipe: Recipe, labelling: Labelling | None) -> None:
-        self.recipe, self.labelling = recipe, labelling
-        self.name, self.groups = recipe.name, [recipe.defaults]
+    def __init__(self, config: RuleConfig, labelling: Labelling | None) -> None:
+        self.config, self.labelling = config, labelling
+        self.name, self.groups = config.name, [config.defaults]
         if labelling is not None:
-            self.name = name_of_all(rule.recipe for rule in labelling.rules)
-            self.groups = [rule.recipe.defaults | {"rule": rule} for rule in labelling.rules]
-        recipes = [rule.recipe for rule in labelling.rules] if labelling else [recipe]
-        settings = settings_of(recipe.options, zip(recipes, self.groups, strict=True))
+            self.name = name_of_all(rule.config for rule in labelling.rules)
+            self.groups = [rule.config.defaults | {"rule": rule} for rule in labelling.rules]
+        configs = [rule.config for rule in labelling.rules] if labelling else [config]
+        settings = settings_of(config.options, zip(configs, self.groups, strict=True))
         self.title = self.name + (settings and WITH + settings)
         self._models: list[tuple[Any, Leaves]] = []
 
     @functools.cached_property
     def engine(self) -> Engine:
-        return Engine(self.recipe)
+        return Engine(self.config)
 
     def init(self, params: Any) -> State:
         """The state before the first step, for a pytree of parameters."""
@@ -112,9 +112,12 @@ class _Functional:
         hypers = self.engine.resolve(self.groups, 0)
         programs = [program for _, _, program in self.engine.leaf_programs(leaves, hypers)]
         self.engine.check_state_names(programs)
-        columns, bases = self.engine.initial(leaves, flat, hypers), foreign.bases_of(programs)
+        columns, bases = (
+            self.engine.initial(leaves, flat, hypers),
+            torchopt_bases.bases_of(programs),
+        )
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
-        ledger = private.start(self.recipe.options)
+        ledger = private.start(self.config.options)
         run = private.run_of(ledger, leaves, flat) if ledger else None
         return state_of(self.title, 0, False, tree, columns, shapes, inner, run)
 
@@ -162,13 +165,13 @@ class _Functional:
         if not isinstance(state, State) or state.rule.partition(WITH)[0] != self.name:
             found = f"that of {state.rule}" if isinstance(state, State) else type(state).__name__
             raise InputTypeError(f"state must come from {self.name}'s init; got {found}.")
-        private.check_plan(state.privacy, self.recipe.options)
-        updates, claim = private.unwrap(_ledger_of(state), updates, max_norm, *noise)
+        private.check_plan(state.privacy, self.config.options)
+        updates, sensitivity = private.unwrap(_ledger_of(state), updates, max_norm, *noise)
         streams = gradients.unwrap(updates, *noise)
-        tree, lead = tree_of(state), len(self.recipe.options.vmap_shape)
+        tree, lead = tree_of(state), len(self.config.options.vmap_shape)
         grads, flat = tree.flatten(streams.grads, "gradients"), None
-        if self.recipe.options.process_group is not None:
-            wanted = (at for at, name in enumerate(tree.names) if name in state.shapes)
+        if self.config.options.process_group is not None:
+            wanted = (i for i, name in enumerate(tree.names) if name in state.shapes)
             gradients.require_all(tree.names, grads, wanted)
         if run := state.privacy:
             run.check(tree.names, grads)
@@ -184,10 +187,10 @@ class _Functional:
         squares = streams.squares
         squares = None if squares is None else tree.flatten(squares, "squared gradients")
         given, columns = gradients.Streams(grads, squares, streams.sigma), columns_of(state)
-        earlier = (state.step, state.paired, state.inner, tree, claim)
+        earlier = (state.step, state.paired, state.inner, tree, sensitivity)
         request = Request(leaves, given, tree.paths, flat, self.groups, columns, *earlier)
         mode = Mode.REUSE_STATE if inplace else Mode.PURE
-        step = prepare(self.engine, request, mode, functools.partial(recode_columns, columns))
+        step = prepare(self.engine, request, mode, functools.partial(convert_columns, columns))
 
         def advanced() -> State:
             own = tree, columns, state.shapes, step.inner, run
@@ -222,7 +225,7 @@ class _Functional:
                 raise ConfigurationError(
                     f"The {what} of {leaf.name!r} has shape {leaf.shape}"
                     f"{' after its first axis' if lead else ''}; at init the parameter had "
-                    f"shape {shapes.get(leaf.name)}.{self.recipe.options.vmap_hint}"
+                    f"shape {shapes.get(leaf.name)}.{self.config.options.vmap_hint}"
                 )
         self._models = [(shapes, leaves), *self._models[: _MOST_MODELS - 1]]
         return leaves

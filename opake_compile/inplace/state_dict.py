@@ -17,26 +17,26 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from opake_compile import _torch
-from opake_compile.checkpoints import flat, private, settings, torch_optim, values
+from opake_compile.checkpoints import flat, flat_soap, private, settings, torch_optim, values
 from opake_compile.checkpoints.matching import NAMES, Match, match
 from opake_compile.compiler.program import Program
 from opake_compile.errors import CheckpointError, ConfigurationError
-from opake_compile.fronts import foreign
-from opake_compile.fronts.groups import FORMAT, PAIRED, RULE, STEP, TRAINING, GroupedOptimizer
-from opake_compile.fronts.parameters import trained
-from opake_compile.fronts.private import Run
-from opake_compile.fronts.state import State, columns_of, state_of, tree_of
-from opake_compile.fronts.trees import Tree, listing
+from opake_compile.frontend import torchopt_bases
+from opake_compile.frontend.parameters import trained
+from opake_compile.frontend.private import Run
+from opake_compile.frontend.state import State, columns_of, state_of, tree_of
+from opake_compile.frontend.trees import Tree, listing
 from opake_compile.graph.state_names import SKIPPED, TRAIN_PARAM, has_codes, parse
+from opake_compile.inplace.groups import FORMAT, PAIRED, RULE, STEP, TRAINING, GroupedOptimizer
 from opake_compile.privacy.ledger import Entries
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
-from opake_compile.runtime.recoding import Forms, recode
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import StateColumns
-from opake_compile.tracing.recipe import (
+from opake_compile.runtime.state_conversion import StoredState, convert
+from opake_compile.tracing.config import (
     MARK_OPTIONS,
-    Recipe,
+    RuleConfig,
     is_transformation,
     name_of_all,
     primitive,
@@ -63,8 +63,8 @@ def _fresh(
         leaves, params, hypers, values.on_host, in_place=True
     ).columns
     return [
-        {name: column[at] for name, column in columns.items() if column[at] is not None}
-        for at in range(len(params))
+        {name: column[i] for name, column in columns.items() if column[i] is not None}
+        for i in range(len(params))
     ]
 
 
@@ -74,14 +74,14 @@ def _inner(optimizer: GroupedOptimizer) -> dict[str, Any]:
     programs = (program for _, _, program in optimizer._programs(lambda p: True))
     return optimizer._inner or {
         name: base.init(model.tree.unflatten([param.detach() for param in model.params]))
-        for name, (base, _) in foreign.bases_of(programs).items()
+        for name, (base, _) in torchopt_bases.bases_of(programs).items()
     }
 
 
 def _bring_up_to_date(optimizer: GroupedOptimizer) -> None:
     """Recode state that an edit since the last step has left in another form than the rule's."""
-    for at, leaf, program in optimizer._programs(optimizer._has_started):
-        recode(program, leaf, optimizer.state[optimizer._model().params[at]])
+    for i, leaf, program in optimizer._programs(optimizer._has_started):
+        convert(program, leaf, optimizer.state[optimizer._model().params[i]])
 
 
 def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -94,36 +94,36 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
     model = optimizer._model()
     waiting = {p for p in model.params if p.requires_grad and not optimizer._has_started(p)}
     lacking = {
-        model.params[at]  # a setting was turned on since its last gradient
-        for at, _, program in optimizer._programs(optimizer._has_started)
-        if any(optimizer.state[model.params[at]].get(name) is None for name in program.slots)
+        model.params[i]  # a setting was turned on since its last gradient
+        for i, _, program in optimizer._programs(optimizer._has_started)
+        if any(optimizer.state[model.params[i]].get(name) is None for name in program.slots)
     }
     fresh = _fresh(optimizer, waiting | lacking, optimizer._hypers())
     states = {
-        at: fresh[at] | copied(saved["state"].get(at, {}), _for_saving) for at in range(len(fresh))
+        i: fresh[i] | copied(saved["state"].get(i, {}), _for_saving) for i in range(len(fresh))
     }
-    for at, _, program in optimizer._programs(lambda p: p in waiting or optimizer._has_started(p)):
+    for i, _, program in optimizer._programs(lambda p: p in waiting or optimizer._has_started(p)):
         if any(slot.published for slot in program.slots.values()):
-            states[at].setdefault(TRAIN_PARAM, _for_saving(model.params[at]))
-    recipes = optimizer._recipes()
-    for at, number in enumerate(model.groups if not optimizer._is_announced else ()):
-        made = {k: v for k, v in saved["state"].get(at, {}).items() if v is not None}
+            states[i].setdefault(TRAIN_PARAM, _for_saving(model.params[i]))
+    configs = optimizer._configs()
+    for i, number in enumerate(model.groups if not optimizer._is_announced else ()):
+        made = {k: v for k, v in saved["state"].get(i, {}).items() if v is not None}
         group = saved["param_groups"][number]
-        states[at] = torch_optim.for_twin(recipes[number], group, made, states[at])
-    for at, param in enumerate(model.params):  # FSDP1 would take its count of 0 for the leaf's
+        states[i] = torch_optim.for_torch(configs[number], group, made, states[i])
+    for i, param in enumerate(model.params):  # FSDP1 would take its count of 0 for the leaf's
         if _torch.is_flat_shard(param) and not param.numel():
-            del states[at]
+            del states[i]
     version = values.version(optimizer._ledger is not None, set().union(*states.values()))
     groups: list[dict[str, Any]] = [
         {
             key: settings.NOT_SAVED
-            if callable(v) or key in recipe.options or is_transformation(v)
+            if callable(v) or key in config.options or is_transformation(v)
             else optree.tree_map(values.copy_of, primitive(v))
             for key, v in group.items()
         }
-        | {NAMES: [model.names[at] for at in group["params"]], FORMAT: version}
-        | {RULE: settings.title(recipe)}
-        for group, recipe in zip(saved["param_groups"], recipes, strict=True)
+        | {NAMES: [model.names[i] for i in group["params"]], FORMAT: version}
+        | {RULE: settings.title(config)}
+        for group, config in zip(saved["param_groups"], configs, strict=True)
     ]
     for group in groups if optimizer._ledger else ():
         group[private.PRIVACY] = optimizer._ledger and optimizer._ledger.save(group[STEP])
@@ -133,7 +133,7 @@ def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, A
 
 
 def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
-    """The optimizer's state as the functional front would hold it, sharing its tensors."""
+    """The optimizer's state as a functional optimizer would hold it, sharing its tensors."""
     if not optimizer.param_groups[0][TRAINING]:
         raise ConfigurationError("The flat layout has no place for eval mode. Call train() first.")
     _bring_up_to_date(optimizer)
@@ -141,12 +141,12 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     waiting = {p for p in model.params if not optimizer._has_started(p)}
     waiting = {p for p in waiting if everything or p.requires_grad}
     fresh = _fresh(optimizer, waiting, optimizer._hypers())
-    recipes = optimizer._recipes()
+    configs = optimizer._configs()
     held = [{k: v for k, v in optimizer.state[p].items() if v is not None} for p in model.params]
     if everything:  # it is the template of a load
         held = [{name: values.on_host(value) for name, value in own.items()} for own in held]
     states = {
-        name: torch_optim.renamed(start | own, torch_optim.inverse(recipes[group].state_names))
+        name: torch_optim.renamed(start | own, torch_optim.inverse(configs[group].state_names))
         for name, own, start, group in zip(model.names, held, fresh, model.groups, strict=True)
     }
     # Opake's checkpoints spell out the tree, and its SGD's go by the tree's order.
@@ -160,7 +160,7 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     step, paired = (optimizer.param_groups[0][key] for key in (STEP, PAIRED))
     run = Run(optimizer._ledger, ()) if optimizer._ledger else None
     return state_of(
-        name_of_all(recipes), step, paired, tree, memory, shapes, _inner(optimizer), run
+        name_of_all(configs), step, paired, tree, memory, shapes, _inner(optimizer), run
     )
 
 
@@ -172,7 +172,7 @@ class Loader:
 
     def __init__(self, optimizer: GroupedOptimizer) -> None:
         self.optimizer, self.model = optimizer, optimizer._model()
-        self.recipes = optimizer._recipes()
+        self.configs = optimizer._configs()
         self.trained = trained(self.model.params)
         self.states: list[dict[str, Any]] = []
         self.inner: dict[str, Any] = {}
@@ -189,12 +189,12 @@ class Loader:
     def _warn_of_changes(self, groups: list[dict[str, Any]]) -> None:
         """A load restores hyper-parameters, as in torch. Some must not change unnoticed."""
         optimizer = self.optimizer
-        programs = optimizer._programs({self.model.params[at] for at in self.trained}.__contains__)
+        programs = optimizer._programs({self.model.params[i] for i in self.trained}.__contains__)
         adds_noise = any("key" in program.graph.honoured for _, _, program in programs)
         changes = {
             f"{key} from {old[key]} to {new[key]}": None
-            for old, new, recipe in zip(optimizer.param_groups, groups, self.recipes, strict=True)
-            for key, address in recipe.addresses.items()
+            for old, new, config in zip(optimizer.param_groups, groups, self.configs, strict=True)
+            for key, address in config.addresses.items()
             if (address[-1] in MARK_OPTIONS or (adds_noise and key != "lr"))
             and old[key] != new[key]
         }
@@ -220,7 +220,7 @@ class Loader:
                 for name, value in state.items()
             }
         self.optimizer._inner, self.optimizer._is_announced = self.inner, False
-        self.optimizer._shown.show(self.optimizer)
+        self.optimizer._mirror.show(self.optimizer)
         if self.options:
             self.optimizer._set_options(self.options)
         if self.optimizer._ledger and self.run:
@@ -229,12 +229,12 @@ class Loader:
     def _read_flat(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
         state = flat.load(as_state(self.optimizer, everything=True), saved, None, strict=True)
         columns = columns_of(state).columns
-        place = {name: at for at, name in enumerate(tree_of(state).names)}
+        place = {name: i for i, name in enumerate(tree_of(state).names)}
         for name, group in zip(self.model.names, self.model.groups, strict=True):
             own = {
                 slot: c[place[name]] for slot, c in columns.items() if c[place[name]] is not None
             }
-            own = torch_optim.renamed(own, self.recipes[group].state_names)
+            own = torch_optim.renamed(own, self.configs[group].state_names)
             self.states.append(own if own["step"] or own.get(SKIPPED) else {"step": 0})
         self.inner, self.run = state.inner, state.privacy and state.privacy.ledger.entries
         return [
@@ -264,12 +264,12 @@ class Loader:
         self._check_order(found, theirs)
         if strays := saved["state"].keys() - {key for group in theirs for key in group["params"]}:
             raise CheckpointError(f"The checkpoint has state for {listing(strays)}, in no group.")
-        held = [at for at in self.trained if is_lazy(p := self.model.params[at]) or p.numel()]
-        lost = [at for at in held if found.keys[at] not in saved["state"]]  # FSDP1 drops the rest
+        held = [i for i in self.trained if is_lazy(p := self.model.params[i]) or p.numel()]
+        lost = [i for i in held if found.keys[i] not in saved["state"]]  # FSDP1 drops the rest
         if lost and saved["state"] and not is_torchs:  # to empty it all is to start afresh
             raise CheckpointError(f"The checkpoint has no state for {self.model.names[lost[0]]!r}.")
         states = [
-            torch_optim.translate_state(self.recipes[group], saved["state"].get(key, {}), is_torchs)
+            torch_optim.translate_state(self.configs[group], saved["state"].get(key, {}), is_torchs)
             for key, group in zip(found.keys, self.model.groups, strict=True)
         ]
         steps = [
@@ -281,13 +281,13 @@ class Loader:
             shared = {key: theirs[0].get(key, value) for key, value in shared.items()}
             self._note_narrow_state(states)
         shared[STEP] = values.count("The optimizer's step", shared[STEP])
-        sources = [None if at is None else theirs[at] for at in found.groups]
+        sources = [None if i is None else theirs[i] for i in found.groups]
         groups: list[dict[str, Any]] = [
-            (ours if group is None else self._group(ours, group, recipe, is_torchs))
+            (ours if group is None else self._group(ours, group, config, is_torchs))
             | shared
             | {"params": list(range(len(ours["params"])))}
-            for ours, group, recipe in zip(
-                optimizer.param_groups, sources, self.recipes, strict=True
+            for ours, group, config in zip(
+                optimizer.param_groups, sources, self.configs, strict=True
             )
         ]
         try:
@@ -306,13 +306,14 @@ class Loader:
                 f"The checkpoint's hyper-parameters do not fit: {error}"
             ) from error
         with values.reading():
-            for at, leaf, program in programs:
-                Forms(leaf.name, states[at], {}).check()
-                recode(program, leaf, states[at])
+            for i, leaf, program in programs:
+                StoredState(leaf.name, states[i], {}).check()
+                states[i] = flat_soap.by_axis(program.config.name, leaf.name, states[i], fresh[i])
+                convert(program, leaf, states[i])
         self._check_whole(programs, states, sources)
-        for at, (state, step) in enumerate(zip(states, steps, strict=True)):
-            is_started = self.model.params[at] in started
-            own = self._leaf(at, fresh[at], state, groups[0][TRAINING]) if is_started else {}
+        for i, (state, step) in enumerate(zip(states, steps, strict=True)):
+            is_started = self.model.params[i] in started
+            own = self._leaf(i, fresh[i], state, groups[0][TRAINING]) if is_started else {}
             self.states.append(own | {"step": step})
         for group in (group for group in theirs if INNER in group):
             self.inner = flat.load(_inner(optimizer), group[INNER], None, strict=True)
@@ -327,9 +328,9 @@ class Loader:
             )
         rates = dict(enumerate(group.get("initial_lr") for group in theirs))
         if any(
-            rates[saved] is not None and rates[saved] != rates.get(at)
-            for at, saved in enumerate(found.groups)
-            if saved is not None and saved != at
+            rates[saved] is not None and rates[saved] != rates.get(i)
+            for i, saved in enumerate(found.groups)
+            if saved is not None and saved != i
         ):
             raise CheckpointError(
                 "The groups are in another order than the checkpoint's, and its run had a "
@@ -339,36 +340,38 @@ class Loader:
 
     def _note_narrow_state(self, states: list[dict[str, Any]]) -> None:
         """`state_dtype` is not restored, since leaving it out is the way to widen the state."""
-        if self.optimizer._opt.recipe.options["state_dtype"] is None:
+        if self.optimizer._opt.config.options["state_dtype"] is None:
             dtypes = {getattr(value, "dtype", None) for state in states for value in state.values()}
             if torch.bfloat16 in dtypes:
                 was = "int8" if any(map(has_codes, states)) else "bfloat16"
                 self.kept.append(f"state_dtype=None in the place of torch.{was}")
 
     def _group(
-        self, ours: dict[str, Any], saved: dict[str, Any], recipe: Recipe, is_torchs: bool
+        self, ours: dict[str, Any], saved: dict[str, Any], config: RuleConfig, is_torchs: bool
     ) -> dict[str, Any]:
         """A group as the load leaves it."""
         if is_torchs:
-            saved = torch_optim.translate_group(recipe.name, ours, saved)
+            saved = torch_optim.translate_group(config.name, ours, saved)
         else:
             values.check_version(saved.get(FORMAT))
-            name, options = settings.read_title(saved.get(RULE), recipe)
-            imposed = {} if name == recipe.name else torch_optim.crossed(recipe, name)
+            name, options = settings.read_title(saved.get(RULE), config)
+            imposed = {} if name == config.name else torch_optim.crossed(config, name)
             if imposed is None:
-                raise CheckpointError(f"The checkpoint is of {name}, not of {recipe.name}.")
-            restored, kept = settings.reconcile(recipe, ours, saved, options)
+                raise CheckpointError(f"The checkpoint is of {name}, not of {config.name}.")
+            restored, kept = settings.reconcile(config, ours, saved, options)
             self.options |= restored
             self.kept += kept
             # A run that did not know of one of these went without it.
-            marks = {k: MARK_OPTIONS.get(at[-1], ...) for k, at in recipe.addresses.items()}
+            marks = {
+                k: MARK_OPTIONS.get(address[-1], ...) for k, address in config.addresses.items()
+            }
             saved = {key: off for key, off in marks.items() if off is None} | saved | imposed
         # A schedule or a group's rule is code, which no checkpoint holds, so it stays.
         code = {key: v for key, v in ours.items() if callable(v) or is_transformation(v)}
         left_out = (NAMES, INNER, "param_names", private.PRIVACY)
         own = {k: v for k, v in saved.items() if k not in left_out and not settings.is_code(v)}
-        given = {k: ours[k] for k in (*self.optimizer.defaults, *recipe.defaults) if k in ours}
-        return given | copy.deepcopy(own) | code | {RULE: recipe.name}
+        given = {k: ours[k] for k in (*self.optimizer.defaults, *config.defaults) if k in ours}
+        return given | copy.deepcopy(own) | code | {RULE: config.name}
 
     def _check_whole(
         self,
@@ -380,16 +383,16 @@ class Loader:
 
         Only one that an option brings may be, from a whole group, where the option is new.
         """
-        known = {(leaf.group, name) for at, leaf, _ in programs for name in states[at]}
-        for at, leaf, program in programs:
-            source, addresses = sources[leaf.group] or {}, program.recipe.addresses.items()
+        known = {(leaf.group, name) for i, leaf, _ in programs for name in states[i]}
+        for i, leaf, program in programs:
+            source, addresses = sources[leaf.group] or {}, program.config.addresses.items()
             keys = [key for key, address in addresses if address[-1] == "noise_bias_correction"]
             was_corrected = any(source.get(key) for key in keys)
             missing = [
                 name
                 for name, slot in program.slots.items()
-                if name not in states[at]
-                and not self._is_unmade(at, program.plain_name(name), states[at])
+                if name not in states[i]
+                and not self._is_unmade(i, program.plain_name(name), states[i])
                 and (
                     not slot.optional
                     or (leaf.group, name) in known
@@ -400,19 +403,19 @@ class Loader:
                 raise CheckpointError(f"The checkpoint lacks {listing(missing)} of {leaf.name!r}.")
             for name, slot in program.slots.items():
                 if slot.variance_of is not None:
-                    values.check_variance(f"{name!r} of {leaf.name!r}", states[at].get(name))
+                    values.check_variance(f"{name!r} of {leaf.name!r}", states[i].get(name))
 
-    def _is_unmade(self, at: int, name: str, state: Mapping[str, Any]) -> bool:
-        return torch_optim.is_unmade(self.recipes[self.model.groups[at]], name, state.get(name, 0))
+    def _is_unmade(self, i: int, name: str, state: Mapping[str, Any]) -> bool:
+        return torch_optim.is_unmade(self.configs[self.model.groups[i]], name, state.get(name, 0))
 
     def _leaf(
-        self, at: int, fresh: dict[str, Any], saved: dict[str, Any], training: bool
+        self, i: int, fresh: dict[str, Any], saved: dict[str, Any], training: bool
     ) -> dict[str, Any]:
-        name, param = self.model.names[at], self.model.params[at]
+        name, param = self.model.names[i], self.model.params[i]
         if not training and TRAIN_PARAM in saved:
             fresh[TRAIN_PARAM] = values.on_host(param)
         for slot, value in saved.items():
-            if self._is_unmade(at, slot, saved):
+            if self._is_unmade(i, slot, saved):
                 fresh = {k: v for k, v in fresh.items() if parse(k).name not in (slot, "trace")}
             elif slot in fresh and slot != "step":
                 fresh[slot] = values.like(f"{slot!r} of {name!r}", fresh[slot], value)

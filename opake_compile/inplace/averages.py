@@ -34,7 +34,7 @@ def _spread(part: Tensor) -> Tensor:
     return part.detach().as_strided(((count - 1) // every + 1,), (every * stride,))
 
 
-class Watch:
+class WeightMonitor:
     """Samples of the averaged parameters, from before and after the optimizer last wrote them."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Watch:
         if schedule is not self._schedule:
             buckets = (b for b in schedule.buckets if not b.program.branch)
             averaged = (b for b in buckets if any(s.published for s in b.program.slots.values()))
-            self.start([params[at] for bucket in averaged for at in bucket.indices], schedule)
+            self.start([params[i] for bucket in averaged for i in bucket.indices], schedule)
 
     def start(self, params: list[Tensor], schedule: Schedule | None = None) -> None:
         """Take these parameters as they are now."""

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts import gradients
-from opake_compile.fronts.in_place import CompiledOptimizer
+from opake_compile.frontend import gradients
+from opake_compile.inplace.optimizer import CompiledOptimizer
 
 _ON_ONE_RANK = (
     "DPOptimizer",

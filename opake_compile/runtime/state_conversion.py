@@ -41,7 +41,7 @@ def _fit(codes: Tensor, scales: Tensor) -> bool:
     )
 
 
-class Forms:
+class StoredState:
     """One leaf's state, in whichever forms it is held.
 
     Args:
@@ -116,9 +116,9 @@ class Forms:
         return result
 
 
-def recode(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None:
+def convert(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None:
     """Bring a leaf's state into the forms that a program keeps."""
-    plain = program.recipe.state_names
+    plain = program.config.state_names
     if not (program.has_blocks or has_codes(held) or _aliases(held, plain)):
         return
     wanted = {
@@ -127,7 +127,7 @@ def recode(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None
         if not slot.spec.host
     }
     with torch.inference_mode(False), torch.no_grad():
-        changes = Forms(leaf.name, held, plain).changes(wanted)
+        changes = StoredState(leaf.name, held, plain).changes(wanted)
         for name, value in changes.items():
             if value is None:
                 held.pop(name, None)
@@ -145,7 +145,7 @@ def programs_of(schedule: Schedule) -> list[tuple[int, Leaf, Program]]:
     return [(index, leaf, found[index]) for index, leaf in leaves if leaf and index in found]
 
 
-def recode_columns(state: StateColumns, schedule: Schedule) -> None:
+def convert_columns(state: StateColumns, schedule: Schedule) -> None:
     """Bring a state that may come from a rule with other options into a schedule's forms."""
     if not has_codes([*state.columns, *schedule.slots]):
         return
@@ -161,7 +161,7 @@ def recode_columns(state: StateColumns, schedule: Schedule) -> None:
         has_floats = any(column[index] is not None for column in floats[program])
         if has_floats or any(state.column(name)[index] is None for name in program.slots):
             held = {name: column[index] for name, column in state.columns.items()}
-            recode(program, leaf, held)
+            convert(program, leaf, held)
             for name in {*state.columns, *held}:
                 state.put(name, [index], [held.get(name)])
     for name in state.columns.keys() - {"step", *schedule.slots}:

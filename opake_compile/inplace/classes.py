@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from opake_compile.checkpoints.torch_optim import HOW_IT_RUNS, TWINS
+from opake_compile.checkpoints.torch_optim import HOW_IT_RUNS, TORCH_OPTIMIZERS
 from opake_compile.errors import InputTypeError
-from opake_compile.fronts.functional import Transformation
-from opake_compile.fronts.in_place import CompiledOptimizer
+from opake_compile.frontend.functional import Transformation
+from opake_compile.inplace.optimizer import CompiledOptimizer
 from opake_compile.tracing.options import declared_by
 
 Rule = Callable[..., Transformation]
@@ -23,7 +23,7 @@ _PARAMS = _Parameter("params", _Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class RuleOptimizer(CompiledOptimizer):
-    """The base of the classes. A subclass names its `rule`, and perhaps a `twin` to stand in for.
+    """The base of the classes. A subclass names its `rule`, and perhaps its `torch_class`.
 
     It does not override `step`: torch wraps each class's own, so hooks would run twice.
     """
@@ -35,7 +35,7 @@ class RuleOptimizer(CompiledOptimizer):
     def __init_subclass__(
         cls,
         rule: Rule | None = None,
-        twin: type[torch.optim.Optimizer] | None = None,
+        torch_class: type[torch.optim.Optimizer] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init_subclass__(**kwargs)
@@ -44,8 +44,11 @@ class RuleOptimizer(CompiledOptimizer):
         own = inspect.signature(rule).parameters
         cls._rule, cls._state_names = staticmethod(rule), {}
         parameters = [_PARAMS, *own.values()]
-        if twin is not None:
-            known, theirs = TWINS[rule.__name__], inspect.signature(twin).parameters
+        if torch_class is not None:
+            known, theirs = (
+                TORCH_OPTIMIZERS[rule.__name__],
+                inspect.signature(torch_class).parameters,
+            )
             cls._state_names = known.state_names
             parameters = [*theirs.values()] + [
                 p.replace(kind=p.KEYWORD_ONLY, default=known.implied.get(name, p.default))
@@ -90,8 +93,8 @@ class RuleOptimizer(CompiledOptimizer):
 
 
 def _stored_as(opt: Transformation, names: Mapping[str, str]) -> Transformation:
-    recipe = dataclasses.replace(opt.recipe, state_names=names)
-    return Transformation(recipe, functools.partial(_stored_as, opt, names))
+    config = dataclasses.replace(opt.config, state_names=names)
+    return Transformation(config, functools.partial(_stored_as, opt, names))
 
 
 class _Unnamed(type):

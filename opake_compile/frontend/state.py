@@ -11,11 +11,11 @@ import optree
 from torch import Tensor
 
 from opake_compile import _torch
-from opake_compile.fronts.private import Run
-from opake_compile.fronts.trees import Tree
+from opake_compile.frontend.private import Run
+from opake_compile.frontend.trees import Tree
 from opake_compile.graph.state_names import SCALES, StateName
-from opake_compile.runtime.recoding import Forms
 from opake_compile.runtime.state import StateColumns
+from opake_compile.runtime.state_conversion import StoredState
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,8 @@ class State:
             columns = columns_of(self).columns
             leaves = zip(self._tree.names, zip(*columns.values(), strict=True), strict=True)
             forms = (
-                Forms(leaf, dict(zip(columns, held, strict=True)), {}) for leaf, held in leaves
+                StoredState(leaf, dict(zip(columns, held, strict=True)), {})
+                for leaf, held in leaves
             )
             return self._tree.unflatten([own.value(name) for own in forms])
         if name not in slots:

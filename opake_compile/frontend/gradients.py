@@ -14,10 +14,10 @@ from torch import Tensor
 
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, InputTypeError
-from opake_compile.fronts.trees import Path
+from opake_compile.frontend.trees import Path
 from opake_compile.graph.host import Number
 from opake_compile.graph.sources import SIGMA
-from opake_compile.tracing.recipe import primitive
+from opake_compile.tracing.config import primitive
 
 
 @dataclass(frozen=True)
@@ -125,10 +125,10 @@ def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> Number | 
 
 def require_all(names: Sequence[str], grads: Sequence[Any], wanted: Iterable[int]) -> None:
     """Refuse a worker's step in which one of these leaves has no gradient."""
-    for at in wanted:
-        if grads[at] is None:
+    for i in wanted:
+        if grads[i] is None:
             raise ConfigurationError(
-                f"{names[at]!r} has no gradient. With process_group every rank must send every "
+                f"{names[i]!r} has no gradient. With process_group every rank must send every "
                 "parameter, or the silence would leak. Give it zeros."
             )
 

@@ -1,0 +1,1 @@
+"""The `torch.optim.Optimizer` that steps a model in place."""

@@ -1,0 +1,1 @@
+"""What other training libraries need of us."""
