@@ -135,8 +135,7 @@ def _old_scales(graph: RuleGraph, name: str) -> Value:
 
 def _is_chosen(graph: RuleGraph, name: str) -> bool:
     slot, target, named = graph.slots[name], graph.target, dict(graph.target.named_dtypes)
-    is_noise = any(name in ring for ring in graph.rings)
-    if is_noise and name in named:
+    if slot.exact and name in named:
         raise ConfigurationError(
             f"state_dtype cannot name {name!r}: past noise is kept exactly as it was drawn, since "
             "the plan accounts for no other. Leave it out."
@@ -147,7 +146,7 @@ def _is_chosen(graph: RuleGraph, name: str) -> bool:
         raise ConfigurationError(f"state_dtype cannot name {name!r}: it is {what}. Leave it out.")
     if name in named:
         return named[name] == torch.int8
-    is_left = _is_small(graph.shape) or slot.is_factor or slot.kind == Kind.PARAMETERS or is_noise
+    is_left = _is_small(graph.shape) or slot.is_factor or slot.kind == Kind.PARAMETERS or slot.exact
     return target.state_dtype == torch.int8 and is_float and not (is_left or slot.fragile)
 
 

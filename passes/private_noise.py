@@ -27,7 +27,9 @@ def private_noise(graph: RuleGraph) -> None:
     Before:      mu′ = β·mu + (1 − β)·g
     With bands:  n = w₀·z + w₁·n₁ + w₂·n₂;  n₁′, n₂′ = n, n₁;  mu′ = β·mu + (1 − β)·(g + scale·n)
     With λ-CGD:  n = w₀·z + w₁·z₁, where `z₁` is drawn again from the last step's key
+    With BLT:    n = w₀·z + w₁·B₁ + w₂·B₂;  B₁′ = θ₁·B₁ + n;  B₂′ = θ₂·B₂ + n
 
+    The sum goes to the midpoint of its cell in a public grid, so its low bits tell nothing of `g`.
     The weights and the scale are numbers of each step, so no plan compiles anything of its own.
     """
     form = graph.target.noise
@@ -47,7 +49,7 @@ def private_noise(graph: RuleGraph) -> None:
     if form.redrawn:
         terms.append(graph.input(Normal(spec.REDRAWN), kind, "z_1"))
     # Noise that was rounded for storage would not be the noise that the accounting assumes.
-    terms += [graph.declare(name, kind, 0.0, dtype=kind.dtype) for name in form.ring]
+    terms += [graph.declare(name, kind, 0.0, dtype=kind.dtype, exact=True) for name in form.history]
     n = terms[0]
     if form.correlated:
         weights = list(map(graph.scalar, form.weights))
@@ -58,10 +60,12 @@ def private_noise(graph: RuleGraph) -> None:
     if form.ring:
         graph.rings.append(form.ring)
         graph.writes[form.ring[-1]] = n.node
-    scale = graph.scalar(spec.SCALE)
+    for name, decay in zip(form.sums, form.decays, strict=True):
+        graph.write(name, graph.scalar(decay) * graph.old(name) + n)
+    scale, grid = graph.scalar(spec.SCALE), graph.scalar(spec.GRID)
 
     def add_noise(g: Value) -> Value:
-        noised = graph.mark(marks.noised, g + scale * n)
+        noised = graph.mark(marks.noised, (((g + scale * n) * (1 / grid)).floor() + 0.5) * grid)
         noised.node.meta["label"] = noised.operand.node.meta["label"] = "noised_g"
         return noised
 

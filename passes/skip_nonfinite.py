@@ -44,8 +44,7 @@ def skip_nonfinite(graph: RuleGraph) -> None:
                     matrix.node, matrix.where(finite, identity).to(matrix.dtype).node
                 )
 
-    history = {name for ring in graph.rings for name in ring}
-    for name in [name for name in graph.writes if name not in history]:
+    for name in [name for name in graph.writes if not graph.slots[name].exact]:
         new, old = graph.writes[name], graph.old(name)
         graph.line = new.meta["line"] or graph.slots[name].line
         graph.writes[name] = Value(graph, new).where(finite, old).node

@@ -123,6 +123,14 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
         saved = opake.translate(bare, saved, rename is not None, strict)
     entries = _entries(template)
     runs = _runs(entries, saved)
+    if runs:
+        by_state = {id(entries[path].value): run for path, run in runs.items()}
+        template = optree.tree_map(
+            lambda node: private.with_history_of(by_state.get(id(node)), node),
+            template,
+            is_leaf=lambda node: isinstance(node, State),
+        )
+        entries = _entries(template)
     if strict and not saved and any(isinstance(e.value, Tensor) for e in entries.values()):
         raise CheckpointError("The checkpoint is empty, and this optimizer has state.")
     for path, entry in entries.items():

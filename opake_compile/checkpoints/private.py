@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from opake_compile.checkpoints import values
 from opake_compile.errors import CheckpointError
+from opake_compile.frontend.private import Run, zeros
+from opake_compile.frontend.state import State, tree_of
 from opake_compile.privacy.ledger import Entries, Ledger
 
 PRIVACY, SECRET = "opake_privacy", "opake_secret"
@@ -44,10 +47,24 @@ def read(ledger: Ledger | None, saved: Any, step: Any) -> Entries | None:
     return ledger.read(saved, values.count("The optimizer's step", step))
 
 
+def with_history_of(run: Run | None, state: State) -> State:
+    """A template with places for the past noise of a saved run, whose `auto` chose otherwise."""
+    if run is None or state.privacy is None:
+        return state
+    ours, theirs = state.privacy.ledger.form.history, run.ledger.form.history
+    if ours == theirs:
+        return state
+    tree, leaves = tree_of(state), {leaf.name: leaf for leaf in run.leaves if leaf}
+    slots = {name: slot for name, slot in state.slots.items() if name not in ours}
+    for name in theirs:
+        slots[name] = tree.unflatten([(leaf := leaves.get(n)) and zeros(leaf) for n in tree.names])
+    return dataclasses.replace(state, slots=slots)
+
+
 def check_history(ledger: Ledger, prefix: str, leaves: list[str], found: Mapping[str, Any]) -> None:
     """Raise unless a flat checkpoint has the past noise of each leaf that has taken a step."""
     for leaf in leaves:
-        paths = [f"{prefix}state/{name}/{leaf}" for name in ledger.plan.noise.form.ring]
+        paths = [f"{prefix}state/{name}/{leaf}" for name in ledger.plan.noise.form.history]
         missing = [path for path in paths if path not in found]
         if missing and found.get(f"{prefix}steps/{leaf}"):
             raise CheckpointError(

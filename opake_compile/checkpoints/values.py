@@ -14,7 +14,7 @@ from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.graph.state_names import has_codes
 from opake_compile.runtime.sharding import is_dtensor, local, sharding_of
 
-VERSION = 3
+VERSION = 4
 
 
 def check_version(version: Any) -> None:
@@ -30,7 +30,7 @@ def check_version(version: Any) -> None:
 
 def version(is_private: bool, names: Iterable[Any] = ()) -> int:
     """The oldest format that holds state of these names, which older releases must not open."""
-    return 3 if has_codes(names) else 2 if is_private else 1
+    return 4 if is_private else 3 if has_codes(names) else 1
 
 
 @contextlib.contextmanager

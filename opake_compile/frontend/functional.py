@@ -110,6 +110,8 @@ class _Functional:
         shapes = {n: tuple(p.shape) for n, p in zip(tree.names, flat, strict=True) if p is not None}
         leaves = self._leaves(tree, shapes, flat, "parameter", 0)
         hypers = self.engine.resolve(self.groups, 0)
+        ledger = private.start(self.config.options)
+        self.engine.noise = ledger.form if ledger else None
         programs = [program for _, _, program in self.engine.leaf_programs(leaves, hypers)]
         self.engine.check_state_names(programs)
         columns, bases = (
@@ -117,7 +119,6 @@ class _Functional:
             torchopt_bases.bases_of(programs),
         )
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
-        ledger = private.start(self.config.options)
         run = private.run_of(ledger, leaves, flat) if ledger else None
         return state_of(self.title, 0, False, tree, columns, shapes, inner, run)
 

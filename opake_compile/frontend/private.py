@@ -92,7 +92,7 @@ class Run:
     def filled(self, grads: Sequence[Any]) -> list[Any]:
         """The gradients, with zeros for each trained leaf that has none."""
         pairs = zip(self.trained(list(self.leaves)), grads, strict=True)
-        return [_zeros(leaf) if leaf and grad is None else grad for leaf, grad in pairs]
+        return [zeros(leaf) if leaf and grad is None else grad for leaf, grad in pairs]
 
 
 def run_of(ledger: Ledger, leaves: Leaves, params: Sequence[Tensor | None]) -> Run:
@@ -225,7 +225,7 @@ def completed(
         elif count != step and 0 not in leaf.shape:
             raise _changed(leaf.name, f"has taken {count} of the run's {step} steps")
         elif grad is None:
-            filled[i] = _zeros(leaf)
+            filled[i] = zeros(leaf)
         elif getattr(grad, "dtype", None) in _NARROW:
             raise InputTypeError(
                 f"The gradient of {leaf.name!r} is {grad.dtype}. Rounding a clipped sum to 16 bits "
@@ -301,7 +301,8 @@ def _changed(name: str, fault: str) -> ConfigurationError:
     return ConfigurationError(f"{name!r} {fault}. {ONE_SET}")
 
 
-def _zeros(leaf: Leaf) -> Tensor:
+def zeros(leaf: Leaf) -> Tensor:
+    """Zeros like a leaf, in float32 at least."""
     dtype = torch.promote_types(leaf.dtype, torch.float32)
     part = torch.zeros(leaf.local_shape, dtype=dtype, device=leaf.device)
     return leaf.sharding.wrap(part, leaf.shape) if leaf.sharding else part

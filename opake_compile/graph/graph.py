@@ -74,6 +74,7 @@ class Slot:
         identity: For such a number, the rule that keeps it and that rule's name for it.
         debiased: The rule divides it by `1 − decayᵗ`.
         optional: A checkpoint may lack it, as one from before its option was turned on does.
+        exact: It is never stored in fewer bits, and is written even by a step that is skipped.
         meaning: What a report says of it, if a pass has added it.
     """
 
@@ -93,6 +94,7 @@ class Slot:
     identity: tuple[RuleCall, str] | None = None
     debiased: bool = False
     optional: bool = False
+    exact: bool = False
     meaning: str = ""
 
 

@@ -73,8 +73,8 @@ def spec_of(node: Node) -> Spec:
     return result
 
 
-FRESH, REDRAWN, SCALE = "private", "private_last", "noise_scale"
-"""The private step's two streams of noise, and the number that scales their mix."""
+FRESH, REDRAWN, SCALE, GRID = "private", "private_last", "noise_scale", "grid"
+"""The private step's two streams of noise, what scales their mix, and what it is rounded to."""
 
 
 @dataclass(frozen=True)
@@ -84,17 +84,39 @@ class NoiseForm:
     Attributes:
         kept: How many earlier steps' noise it mixes in, which is kept as state.
         redrawn: It mixes in the last step's fresh noise, which is drawn again.
+        buffers: How many running sums of earlier noise it mixes in, which are kept as state.
         floor: The correction's `relative_floor`, where it was given no floor.
     """
 
     kept: int = 0
     redrawn: bool = False
+    buffers: int = 0
     floor: float | None = 1.0
 
     @property
     def correlated(self) -> bool:
         """Whether a step's noise depends on earlier steps'."""
-        return self.redrawn or self.kept > 0
+        return self.redrawn or self.copies > 0
+
+    @property
+    def copies(self) -> int:
+        """How many copies of the trained parameters it keeps."""
+        return self.kept + self.buffers
+
+    @property
+    def sums(self) -> list[str]:
+        """The names of the buffers."""
+        return [f"noise_buffer_{number}" for number in range(1, self.buffers + 1)]
+
+    @property
+    def history(self) -> list[str]:
+        """The names of all the state that it keeps."""
+        return self.ring + self.sums
+
+    @property
+    def decays(self) -> list[str]:
+        """The names of the buffers' decays."""
+        return [f"noise_decay_{number}" for number in range(1, self.buffers + 1)]
 
     @property
     def ring(self) -> list[str]:
@@ -104,7 +126,7 @@ class NoiseForm:
     @property
     def weights(self) -> list[str]:
         """The names of the weights of the fresh noise, and then of each earlier one."""
-        return [f"noise_weight_{lag}" for lag in range(1 + self.redrawn + self.kept)]
+        return [f"noise_weight_{lag}" for lag in range(1 + self.redrawn + self.copies)]
 
 
 @dataclass(frozen=True)

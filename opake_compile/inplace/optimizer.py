@@ -57,8 +57,7 @@ class CompiledOptimizer(GroupedOptimizer):
         self._state_keys = -1
         self._has_flags = False  # a private step has found a parameter that requires grad
         self._watch = averages.WeightMonitor()
-        if self._ledger is not None:
-            self._engine.noise = self._ledger.form
+        self._engine.noise = self._ledger.form if self._ledger else None
 
     def __getstate__(self) -> dict[str, Any]:
         state = {param: checkpoints.copied(own) for param, own in self.state.items()}
@@ -305,12 +304,13 @@ class CompiledOptimizer(GroupedOptimizer):
             state_dict = dict(state_dict)
             flat.compare_settings(state_dict.pop("settings"), self._settings())
         loaded = checkpoints.Loader(self)
-        with (
-            self.register_load_state_dict_pre_hook(loaded.check),
-            self.register_load_state_dict_post_hook(loaded.install, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+        try:
+            with (
+                self.register_load_state_dict_pre_hook(loaded.check),
+                self.register_load_state_dict_post_hook(loaded.install, prepend=True),
+            ):
+                super().load_state_dict(state_dict)
+        finally:
+            self._engine.noise = self._ledger.form if self._ledger else None
         # The model's weights may be loaded before or after, so no change of them counts yet.
         self._last_step, self._state_keys, self._watch = None, -1, averages.WeightMonitor()
-        if self._ledger is not None:
-            self._engine.noise = self._ledger.form

@@ -158,7 +158,8 @@ def as_state(optimizer: GroupedOptimizer, everything: bool = False) -> State:
     memory = StateColumns({slot: [states[name].get(slot) for name in tree.names] for slot in slots})
     shapes = {name: tuple(p.shape) for name, p in zip(model.names, model.params, strict=True)}
     step, paired = (optimizer.param_groups[0][key] for key in (STEP, PAIRED))
-    run = Run(optimizer._ledger, ()) if optimizer._ledger else None
+    leaves = optimizer._described(lambda p: everything or p.requires_grad).items
+    run = Run(optimizer._ledger, leaves) if optimizer._ledger else None
     return state_of(
         name_of_all(configs), step, paired, tree, memory, shapes, _inner(optimizer), run
     )
@@ -253,6 +254,8 @@ class Loader:
         if not all(isinstance(state, dict) for state in saved["state"].values()):
             raise CheckpointError("The checkpoint is damaged: a parameter's state is not a dict.")
         self.run = private.read(optimizer._ledger, *map(theirs[0].get, (private.PRIVACY, STEP)))
+        if self.run is not None:
+            optimizer._engine.noise = self.run.plan.noise.form
         is_torchs = RULE not in theirs[0]
 
         def has_started(key: Any) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -41,53 +42,105 @@ def _grid(multiplier: float, rate: float) -> float:
     return max(spread / 20, min(largest / 30_000, sampled / 5000))
 
 
+_Series = tuple[int, float, float]
+"""The number of Gaussians, their rate, and their multiplier at a sensitivity of 1."""
+
+
+def check_delta(delta: float, times: int = 1) -> None:
+    """Raise unless so many Gaussians can be accounted for at this δ."""
+    if not SMALLEST_DELTA <= delta < 1:
+        raise ConfigurationError(
+            f"delta must be at least {SMALLEST_DELTA:g} and below 1; got {delta}. Choose it well "
+            "below 1 / records."
+        )
+    if delta < (least := 10 * ROUNDING * times):
+        raise ConfigurationError(
+            f"Over {times:,} steps, delta must be at least {least:.2g}, or the accountant's "
+            f"rounding would matter; got {delta}."
+        )
+
+
 @functools.lru_cache(maxsize=4096)
-def _on_grid(times: int, rate: float, multiplier: float, delta: float, grid: float) -> float:
+def _on_grid(parts: tuple[_Series, ...], delta: float, grid: float) -> float:
     from dp_accounting.pld import pld_pmf  # it takes a second, and most programs never account
 
-    each = losses.on_grid(multiplier, rate, grid, _CUT * delta / times)
-    composed = (pld_pmf.DensePLDPmf(grid, *one, True).self_compose(times) for one in each)
+    total = sum(times for times, _, _ in parts)
+    each = [
+        [
+            pld_pmf.DensePLDPmf(grid, *one, True).self_compose(times)
+            for one in losses.on_grid(multiplier, rate, grid, _CUT * delta / total)
+        ]
+        for times, rate, multiplier in parts
+    ]
+    # A record is removed from all runs, or added to all. Without sampling the two are the same.
+    ends = (0, -1) if any(len(pmfs) > 1 for pmfs in each) else (0,)
+    joined = (functools.reduce(pld_pmf.compose_pmfs, [pmfs[end] for pmfs in each]) for end in ends)
     with np.errstate(over="ignore"):
-        return float(max(pmf.get_epsilon_for_delta(delta - times * ROUNDING) for pmf in composed))
+        return float(max(pmf.get_epsilon_for_delta(delta - total * ROUNDING) for pmf in joined))
 
 
-def _bounds(releases: Releases, multiplier: float, delta: float) -> Iterator[tuple[float, float]]:
+def _series(runs: Iterable[tuple[Releases, float]]) -> tuple[_Series, ...]:
+    """Equal Gaussians are counted together, and all without sampling are one."""
+    counts, precision = collections.Counter[tuple[float, float]](), 0.0
+    for (times, rate, sensitivity), multiplier in runs:
+        if times and rate == 1:
+            precision += times * min(sensitivity / multiplier, 1 / _LEAST_NOISE**2) ** 2
+        elif times:
+            counts[rate, multiplier / sensitivity] += times
+    if precision:
+        counts[1.0, precision**-0.5] = 1
+    return tuple((times, *kind) for kind, times in counts.items())
+
+
+def _bounds(parts: tuple[_Series, ...], delta: float) -> Iterator[tuple[float, float]]:
     """Upper bounds on ε from ever finer grids, each with how far it fell, until that is little."""
-    times, rate, sensitivity = releases
-    multiplier /= sensitivity if times else 1
-    if rate == 1 and times:  # together they are one Gaussian
-        times, multiplier = 1, multiplier / math.sqrt(times)
-    if times == 0 or multiplier < _LEAST_NOISE:  # ε in the thousands overflows the accountant
-        yield math.inf if times else 0.0, 0.0
+    if not parts or min(multiplier for _, _, multiplier in parts) < _LEAST_NOISE:
+        yield math.inf if parts else 0.0, 0.0  # ε in the thousands overflows the accountant
         return
-    grid = _grid(multiplier, rate)
-    last = _on_grid(times, rate, multiplier, delta, 2 * grid)
+    grid = max(_grid(multiplier, rate) for _, rate, multiplier in parts)
+    last = _on_grid(parts, delta, 2 * grid)
     for halvings in range(_MOST_HALVINGS):
-        found = min(last, _on_grid(times, rate, multiplier, delta, grid / 2**halvings))
+        found = min(last, _on_grid(parts, delta, grid / 2**halvings))
         yield found, last - found
         if found >= last * (1 - _SETTLED):
             return
         last = found
 
 
+def composed(runs: Iterable[tuple[Releases, float]], delta: float) -> float:
+    """An upper bound on the ε of some runs, each with its multiplier."""
+    return min(bound for bound, _ in _bounds(_series(runs), delta))
+
+
 def epsilon(releases: Releases, multiplier: float, delta: float) -> float:
     """An upper bound on ε, for one record added or removed."""
-    return min(bound for bound, _ in _bounds(releases, multiplier, delta))
+    return composed([(releases, multiplier)], delta)
 
 
+def _excess(releases: Releases, multiplier: float, target: float, delta: float) -> float:
+    """The log of ε over the target. Far from it, a coarse grid tells which side it is on."""
+    for bound, fall in _bounds(_series([(releases, multiplier)]), delta):
+        if bound < target / 2 or bound - _STILL_TO_FALL * fall > 2 * target:
+            break
+    return math.log(bound / target) if bound else -math.inf
+
+
+def is_within(releases: Releases, multiplier: float, target: float, delta: float) -> bool:
+    """Whether a multiplier's ε is at most the target."""
+    return _excess(releases, multiplier, target, delta) <= 0
+
+
+@functools.lru_cache(maxsize=256)
 def noise_multiplier(releases: Releases, target: float, delta: float) -> float:
     """The least multiplier of four significant digits whose ε is within the target.
 
     Rounding makes it the same number on another machine, where a checkpoint's plan must match.
     """
+    check_delta(delta, releases.times)
 
     @functools.cache
     def excess(multiplier: float) -> float:
-        """The log of ε over the target. Far from it, a coarse grid tells which side it is on."""
-        for bound, fall in _bounds(releases, multiplier, delta):
-            if bound < target / 2 or bound - _STILL_TO_FALL * fall > 2 * target:
-                break
-        return math.log(bound / target) if bound else -math.inf
+        return _excess(releases, multiplier, target, delta)
 
     low = high = 1.0
     while excess(high) > 0:

@@ -10,7 +10,7 @@ import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,12 @@ from torch import Tensor
 
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.graph import spec
-from opake_compile.privacy import accounting, sampling
-from opake_compile.privacy.mechanisms import Sampling
+from opake_compile.privacy import accounting, sampling, terms
 from opake_compile.privacy.plans import FLAWS, KEYED, NOT_FINITE, Plan
 
 OPTIMIZERS, CALLERS = "the optimizer's", "the caller's"
+_GRID = 1 / 64
+_LEAST_GRID = -100  # a gradient over a finer one could overflow a float32
 
 
 class Release(NamedTuple):
@@ -49,6 +50,7 @@ class Entries:
         names: A digest of the leaves' names, on which that noise depends too.
         early: It began in a release with no default floor, where frozen leaves could be trained.
         taken: The steps of all its `branches`, if it is known to have several.
+        clipping: What its extension has saved.
     """
 
     plan: Plan
@@ -60,6 +62,7 @@ class Entries:
     early: bool = True
     taken: int = 0
     branches: int = 1
+    clipping: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
 
 @dataclass
@@ -78,36 +81,17 @@ def _derived(*parts: object) -> bytes:
     return hashlib.sha256(json.dumps(["opake_compile.privacy", *parts]).encode()).digest()
 
 
-def _terms(plan: Plan) -> dict[str, Any]:
-    """All of a plan that the guarantee depends on. A run may resume on other ranks."""
-    names = ("records", "batch_size", "steps", "delta", "noise_multiplier")
-    return {name: getattr(plan, name) for name in names} | {"noise": repr(plan.noise)}
+def grid_for(scale: float) -> float:
+    """The power of two to whose cells' midpoints a value with this much noise is rounded."""
+    return 2.0 ** max(round(math.log2(scale * _GRID)), _LEAST_GRID) if scale else 2.0**_LEAST_GRID
 
 
-def _resumed(plan: Plan, terms: dict[str, Any], flaw: str) -> Plan:
-    """The plan of a checkpoint's run, if this one was made with the same arguments."""
-    multiplier, target = terms["noise_multiplier"], plan._target
-    others = ["records", "batch_size", "steps", "delta", "noise"]
-    differing = [name for name in others if terms.get(name) != _terms(plan)[name]]
-    if not differing:
-        # Early checkpoints do not say, and their λ-CGD took whole groups.
-        whole = round(plan.records / plan.batch_size), 1.0
-        drawn = terms.get("sampling", whole if plan.noise.form.redrawn else plan.sampling)
-        flaw = flaw if flaw and FLAWS[flaw] else plan._flaw
-        own = replace(plan, noise_multiplier=multiplier, _sampling=Sampling(*drawn), _flaw=flaw)
-        # Another accountant may have found another multiplier for the same ε.
-        if multiplier == plan.noise_multiplier or (
-            target is not None
-            and (
-                terms["epsilon"] == target if "epsilon" in terms else own.epsilon() < 1.01 * target
-            )
-        ):
-            return own
-    name = (*differing, "noise_multiplier")[0]
-    raise CheckpointError(
-        f"The checkpoint is of another plan: its {name} is {terms.get(name)}, and this one's is "
-        f"{_terms(plan)[name]}. Resume with the plan that the run began with."
-    )
+class Extension(Protocol):
+    """What else a run keeps in its checkpoints, as JSON."""
+
+    def saved(self) -> dict[str, object]: ...
+
+    def check(self, entries: Entries) -> None: ...
 
 
 class Ledger:
@@ -127,17 +111,19 @@ class Ledger:
     _tally: _Tally
     _groups: list[sampling.Indices]
     _is_branch: bool
+    extension: Extension | None = None
 
     def __init__(self, plan: Plan, key: int | None) -> None:
         self.given, self._key = plan, None if key is None else int(key)
         if key is not None:
             warnings.warn(f"{FLAWS[KEYED]} Leave it out, except in tests.", stacklevel=4)
         self._check_job()
-        offers = self._exchange("plans", _terms(plan), self._new_key("run") + self._new_key("draw"))
-        self._secret, self._forks = offers[0][32:], 0
+        offer = self._new_key("run"), self._new_key("draw"), terms.terms_of(plan)
+        run, self._secret, agreed = self._exchange("plans", terms.arguments_of(plan), offer)[0]
+        self._forks = 0
         self.released: Any = {}
         self._faults: Tensor | None = None
-        self.restore(Entries(plan, offers[0][:32].hex(), early=False))
+        self.restore(Entries(terms.adopted(plan, agreed), run.hex(), early=False))
 
     def __deepcopy__(self, memo: Any) -> Ledger:
         return self  # so that of an optimizer and its copy, only one can go on
@@ -182,8 +168,8 @@ class Ledger:
         """The number of steps taken."""
         return self.entries.steps
 
-    def epsilon(self) -> float:
-        """The ε that the steps so far have spent."""
+    def releases(self) -> accounting.Releases:
+        """What the steps so far have published, in all branches of the run."""
         if self.entries.batches == CALLERS:
             raise ConfigurationError(
                 "This run's batches did not come from batches(), so its ε is unknown. "
@@ -192,14 +178,24 @@ class Ledger:
             )
         self._read_faults()
         plan, (_, taken, branches) = self.plan, dataclasses.astuple(self._tally)
+        if branches > 1 and plan.noise.form.correlated:  # earlier steps reach into every branch
+            times, rate, reach = plan.noise.releases(plan.sampling, plan.steps)
+            return accounting.Releases(times * branches, rate, reach * math.sqrt(branches))
+        steps = self.steps if branches == 1 else taken
+        return plan.noise.releases(plan.sampling, steps + self._writing)
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether the run is known to have taken some steps more than once."""
+        return self._tally.branches > 1
+
+    def epsilon(self) -> float:
+        """The ε that the steps so far have spent."""
+        releases, plan = self.releases(), self.plan
         if plan._flaw == NOT_FINITE:
             return math.inf
-        if branches == 1:
+        if not self.has_branches:
             return plan.epsilon(self.steps + self._writing)
-        releases = plan.noise.releases(plan.sampling, taken + self._writing)
-        if plan.noise.form.correlated:  # a record's earlier steps reach into every branch
-            times, rate, reach = plan.noise.releases(plan.sampling, plan.steps)
-            releases = accounting.Releases(times * branches, rate, reach * math.sqrt(branches))
         return accounting.epsilon(releases, plan.noise_multiplier, plan.delta)
 
     def _read_faults(self) -> None:
@@ -228,10 +224,13 @@ class Ledger:
             indices = indices[dist.get_rank(group) :: dist.get_world_size(group)].copy()
         return torch.from_numpy(indices)
 
+    def key(self, step: int, *purpose: object) -> bytes:
+        """A secret key for a step's other draws, the same on every rank."""
+        return _derived(self._secret.hex(), "seed", step, *map(repr, purpose))
+
     def seed(self, step: int, *purpose: object) -> int:
-        """A secret 63-bit seed for a step's other draws, the same on every rank."""
-        key = _derived(self._secret.hex(), "seed", step, *map(repr, purpose))
-        return int.from_bytes(key[:8], "little") >> 1
+        """63 bits of such a key."""
+        return int.from_bytes(self.key(step, *purpose)[:8], "little") >> 1
 
     def new_reader(self) -> object:
         """A token for an iterator over the batches, which voids any earlier one."""
@@ -316,16 +315,17 @@ class Ledger:
                 "The trained parameters have other names than at the last step, so its noise "
                 "cannot be drawn again. Resume with the same names."
             )
-        shared = {
-            "checkpoint": (entries.run, step, entries.last_key),
-            "source of batches": self._in_hand,
-            "draws, after unequal numbers of loads": _derived(
-                self._secret.hex(), "digest", self._forks
-            ),
-            "max_norm": max_norm,
-            "parameters' names": names,
-            "gradients": gradients,
-        }
+        shared: dict[str, object] = {}
+        if self.plan.ranks is not None:
+            draws = _derived(self._secret.hex(), "digest", self._forks)
+            shared = {
+                "checkpoint": (entries.run, step, entries.last_key),
+                "source of batches": self._in_hand,
+                "draws, after unequal numbers of loads": draws,
+                "max_norm": max_norm,
+                "parameters' names": names,
+                "gradients": gradients,
+            }
         # Ranks wait for their devices anyway, and each may hold other shards.
         is_known = fault is None or fault.is_cpu or self.plan.ranks is not None
         offer = self._new_key("noise", step), is_known and bool(fault)
@@ -333,8 +333,8 @@ class Ledger:
         keys = {spec.FRESH: offers[0][0]}
         if noise.form.redrawn:
             keys[spec.REDRAWN] = bytes.fromhex(entries.last_key) or bytes(32)
-        numbers = dict(zip(noise.form.weights, noise.weights(step), strict=True))
-        numbers[spec.SCALE] = self.plan.noise_multiplier * max_norm
+        scale = self.plan.noise_multiplier * max_norm
+        numbers = noise.numbers(step) | {spec.SCALE: scale, spec.GRID: grid_for(scale)}
         found = any(is_faulty for _, is_faulty in offers) if is_known else fault
         return Release(keys, numbers, self.plan.stddevs[step] * max_norm, found)
 
@@ -382,18 +382,19 @@ class Ledger:
         self._check_current(step)
         self._read_faults()
         plan, tally = self.plan, self._tally
-        terms = _terms(plan) | {"epsilon": plan._target, "sampling": plan.sampling}
-        own = {"taken": tally.taken * (tally.branches > 1), "branches": tally.branches}
-        return json.dumps(vars(self.entries) | own | {"plan": terms, "flaw": plan._flaw})
+        own: dict[str, object] = {"plan": terms.terms_of(plan), "flaw": plan._flaw}
+        own |= {"taken": tally.taken * (tally.branches > 1), "branches": tally.branches}
+        own |= {"clipping": self.extension.saved()} if self.extension else {}
+        return json.dumps(vars(self.entries) | own)
 
     def read(self, saved: object, step: int) -> Entries:
         """The entries of a checkpoint at `step`, if this run may go on from them."""
         try:
             found = json.loads(saved)  # type: ignore[arg-type]
-            plan = _resumed(self.given, dict(found.pop("plan")), found.pop("flaw", ""))
+            plan = terms.adopted(self.given, dict(found.pop("plan")), found.pop("flaw", ""))
             entries = Entries(plan, **found)
             key_size = len(bytes.fromhex(entries.last_key))
-        except (TypeError, ValueError, KeyError, AttributeError):
+        except (TypeError, ValueError, KeyError, AttributeError, SyntaxError):
             raise CheckpointError("The checkpoint's privacy state is damaged.") from None
         if (
             {type(entries.steps), type(entries.taken), type(entries.branches)} != {int}
@@ -412,6 +413,8 @@ class Ledger:
                 f"step {entries.steps}. ε covers one run that never goes back. Load it into a new "
                 "optimizer; whatever was published of the steps that are dropped costs extra."
             )
+        if self.extension is not None:
+            self.extension.check(entries)
         return entries
 
     def restore(self, entries: Entries) -> None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 import textwrap
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import torch.distributed as dist
 
 from opake_compile.errors import ConfigurationError
 from opake_compile.privacy import accounting, checks
-from opake_compile.privacy.mechanisms import INDEPENDENT, Mechanism, Sampling
+from opake_compile.privacy.mechanisms import INDEPENDENT, Budget, Mechanism, Noise, Sampling
 
 KEYED, NOT_FINITE = "key", "not finite"
 FLAWS = {
@@ -35,28 +36,27 @@ class Plan:
     noise_multiplier: float
     noise: Mechanism = INDEPENDENT
     ranks: dist.ProcessGroup | None = None
-    # The ε that the multiplier was found from, and what a run or its checkpoint adds to a plan.
+    # What the noise and the multiplier were found from, and what a run or its checkpoint adds.
+    _asked: Noise = field(default=INDEPENDENT, compare=False, repr=False)
     _target: float | None = field(default=None, compare=False, repr=False)
     _sampling: Sampling | None = field(default=None, compare=False, repr=False)
     _flaw: str = field(default="", compare=False, repr=False)
+    _is_clipped: bool = field(default=False, compare=False, repr=False)
+    _rows_per_unit: int | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("records", "batch_size", "steps"):
             vars(self)[name] = checks.count(name, getattr(self, name))
         for name in ("delta", "noise_multiplier"):
             vars(self)[name] = checks.positive(name, getattr(self, name))
-        if not accounting.SMALLEST_DELTA <= self.delta < 1:
-            raise ConfigurationError(
-                f"delta must be at least {accounting.SMALLEST_DELTA:g} and below 1; got "
-                f"{self.delta}. Choose it well below 1 / records."
-            )
+        accounting.check_delta(self.delta)
         if self.batch_size > self.records:
             raise ConfigurationError(
                 f"batch_size must be at most the {self.records} records; got {self.batch_size}."
             )
-        if not isinstance(self.noise, Mechanism):
+        if not isinstance(self.noise, Noise):
             raise ConfigurationError(
-                "noise must be None, oc.privacy.banded(bands) or oc.privacy.lambda_cgd(decay); "
+                "noise must be None, or what auto, banded, blt or lambda_cgd of oc.privacy gives; "
                 f"got {self.noise!r}."
             )
         if self.ranks is not None and not isinstance(self.ranks, dist.ProcessGroup):
@@ -64,14 +64,12 @@ class Plan:
                 "ranks must be a process group that this rank is in, such as "
                 f"torch.distributed.group.WORLD; got {self.ranks!r}."
             )
-        least = 10 * accounting.ROUNDING * self.noise.releases(self.sampling, self.steps).times
-        if self.delta < least:
-            raise ConfigurationError(
-                f"Over {self.steps:,} steps, delta must be at least {least:.2g}, or the "
-                f"accountant's rounding would matter; got {self.delta}."
-            )
+        if self._asked is INDEPENDENT:
+            budget = Budget(self.records, self.batch_size, self.steps, self.delta, self._target)
+            vars(self).update(_asked=self.noise, noise=self.noise.choose(budget))
+        accounting.check_delta(self.delta, self.noise.releases(self.sampling, self.steps).times)
 
-    def __deepcopy__(self, memo: Any) -> Plan:
+    def __deepcopy__(self, memo: object) -> Plan:
         return self  # it never changes, and may hold a process group
 
     @property
@@ -84,6 +82,24 @@ class Plan:
         """Each step's σ, for a `max_norm` of 1."""
         return [self.noise_multiplier * norm for norm in self.noise.stddevs(self.steps)]
 
+    @functools.cached_property
+    def error(self) -> float:
+        """The RMS, over the steps, of the noise in the running sum of gradients, for a bound of 1.
+
+        Among plans with the same ε, the one with the least error tends to train best.
+        """
+        return self.noise_multiplier * self.noise.error(self.steps)
+
+    def _independent_error(self) -> float:
+        """That of independent noise at the same ε."""
+        releases = INDEPENDENT.releases(
+            INDEPENDENT.sampling(self.records, self.batch_size), self.steps
+        )
+        multiplier = accounting.noise_multiplier(
+            releases, self._target or self.epsilon(), self.delta
+        )
+        return multiplier * INDEPENDENT.error(self.steps)
+
     def epsilon(self, steps: int | None = None) -> float:
         """ε at the plan's δ after `steps` steps or all, if the batches are drawn as it says."""
         steps = self.steps if steps is None else checks.count("steps", steps, least=0)
@@ -95,32 +111,50 @@ class Plan:
             accounting.epsilon(releases, self.noise_multiplier, self.delta) for releases in series
         )
 
+    @property
+    def _record(self) -> str:
+        """What the guarantee protects."""
+        if self._rows_per_unit is None:
+            return "one record"
+        return "one unit (all the rows that share an id in units=)"
+
     def describe(self, size: str | None = None) -> str:
         """The guarantee in words, with the `size` of the noise's memory if that is known."""
-        kept, epsilon = self.noise.form.kept, self.epsilon()
-        memory = f"{kept} {'copy' if kept == 1 else 'copies'} of the trained parameters"
+        copies, epsilon = self.noise.form.copies, self.epsilon()
+        memory = f"{copies} {'copy' if copies == 1 else 'copies'} of the trained parameters"
         memory += f" ({size})" if size else ""
-        shown = math.ceil(epsilon * 1000) / 1000 if math.isfinite(epsilon) else epsilon
+        error = f"Its error is {self.error:.4g}"
+        if self.noise.form.correlated and 0 < epsilon < math.inf:
+            with contextlib.suppress(ConfigurationError):  # it may be beyond the accountant
+                error += f", where independent noise's would be {self._independent_error():.4g}"
         sentences = [
             *([FLAWS[self._flaw], "Without that, its plan would give"] if self._flaw else []),
-            f"ε = {shown:g} at δ = {self.delta:g} after {self.steps:,} steps, for data sets that "
-            "differ by one record added or removed.",
+            f"ε = {rounded_up(epsilon)} at δ = {self.delta:g} after {self.steps:,} steps, for data "
+            f"sets that differ by {self._record} added or removed.",
             f"The number of records ({self.records:,}) and the expected batch size "
             f"({self.batch_size:,}) count as public.",
             f"It adds {self.noise}, with multiplier {self.noise_multiplier:.4g}, which takes "
-            f"{memory if kept else 'no memory'}.",
+            f"{memory if copies else 'no memory'}. {error}.",
             f"It assumes that {self.sampling};",
-            "that one record moves the gradients' sum by at most the stated "
-            "bound, so the loss is a plain sum or mean of per-record terms (no class-weighted "
-            "mean, and no mean over a whole batch's tokens);",
-            "and that there is one run, which never goes back to an earlier step.",
         ]
+        if not self._is_clipped:
+            sentences.append(
+                "that one record moves the gradients' sum by at most the stated bound, so the loss "
+                "is a plain sum or mean of per-record terms (no class-weighted mean, and no mean "
+                "over a whole batch's tokens);"
+            )
+        sentences.append("and that there is one run, which never goes back to an earlier step.")
         if self.noise.form.correlated:
             sentences.append("The optimizer's checkpoints are as secret as the data.")
         return " ".join(sentences)
 
     def __str__(self) -> str:
         return textwrap.fill(self.describe(), 100)
+
+
+def rounded_up(epsilon: float) -> str:
+    """An ε for people to read, which is never below the true one."""
+    return f"{math.ceil(epsilon * 1000) / 1000 if math.isfinite(epsilon) else epsilon:.9g}"
 
 
 def plan(
@@ -131,7 +165,7 @@ def plan(
     delta: float,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
-    noise: Mechanism | None = None,
+    noise: Noise | None = None,
     ranks: dist.ProcessGroup | None = None,
 ) -> Plan:
     """Plan a private run, for a rule's `privacy=`.
@@ -142,24 +176,24 @@ def plan(
         steps: The most steps that the run may take.
         epsilon: What all steps together may spend at `delta`. The multiplier is found from it.
         noise_multiplier: The noise, in units of a step's `max_norm`, in place of `epsilon`.
-        noise: `banded(...)`, `lambda_cgd(...)`, or `None` for independent noise.
+        noise: `auto()`, `banded(...)`, `blt(...)`, `lambda_cgd(...)`, or `None` for independent.
         ranks: The process group that shares the run. A job of several ranks must give one.
     """
     if (epsilon is None) == (noise_multiplier is None):
         found = "neither" if epsilon is None else "both"
         raise ConfigurationError(f"Give one of epsilon= and noise_multiplier=; got {found}.")
     multiplier = 1.0 if noise_multiplier is None else noise_multiplier
-    noise = INDEPENDENT if noise is None else noise
-    result = Plan(records, batch_size, steps, delta, multiplier, noise, ranks)
+    target = None if epsilon is None else checks.positive("epsilon", epsilon)
+    asked = cast(Mechanism, INDEPENDENT if noise is None else noise)  # the plan chooses
+    result = Plan(records, batch_size, steps, delta, multiplier, asked, ranks, _target=target)
     if result.delta * result.records >= 10:
         warnings.warn(
             f"δ = {result.delta:g} is far above 1 / records, and would allow for publishing "
             f"{result.delta * result.records:,.0f} records whole. Choose it well below that.",
             stacklevel=2,
         )
-    if epsilon is None:
+    if target is None:
         return result
-    releases = noise.releases(result.sampling, result.steps)
-    target = checks.positive("epsilon", epsilon)
+    releases = result.noise.releases(result.sampling, result.steps)
     multiplier = accounting.noise_multiplier(releases, target, result.delta)
-    return dataclasses.replace(result, noise_multiplier=multiplier, _target=target)
+    return dataclasses.replace(result, noise_multiplier=multiplier)

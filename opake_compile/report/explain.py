@@ -143,8 +143,8 @@ def _guarantee(plan: Plan | None, ledger: Ledger | None, copy_bytes: int) -> str
         plan = ledger.plan
     if plan is None:
         return None
-    words = plan.describe(size(plan.noise.form.kept * copy_bytes))
-    if ledger and ledger._tally.branches > 1 and not plan._flaw:
+    words = plan.describe(size(plan.noise.form.copies * copy_bytes))
+    if ledger and ledger.has_branches and not plan._flaw:
         return (
             "This run has taken some steps more than once, so its plan's ε does not hold. "
             f"epsilon() counts them all. The plan is for {words}"

@@ -1,0 +1,85 @@
+"""Fashion-MNIST at ε = 3 through `make_private`, beside the 86.0% of arXiv:2011.11660.
+
+`python -m bench.record lr=8 epochs=60` scores other settings on held-out training images, which is
+how those here were chosen. ε does not count that search.
+"""
+
+from __future__ import annotations
+
+import ast
+import statistics
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import opake_compile as oc
+from bench.accuracy import DELTA, FOLDER, HELD_OUT, Images, load
+from bench.harness import Job
+from bench.tasks import classify, tanh_cnn
+
+EPSILON, SEEDS = 3.0, range(3)
+
+
+class Settings(NamedTuple):
+    batch_size: int = 2048
+    epochs: int = 40
+    lr: float = 6.0
+    momentum: float = 0.9
+    max_grad_norm: float = 0.1
+    average: float = 0.99
+
+
+def train(data: Images, settings: Settings, seed: int, **options: Any) -> torch.nn.Module:
+    """The CNN with its averaged weights. `options` go to `make_private`."""
+    torch.manual_seed(seed)
+    rule = oc.optimizers.sgd(settings.lr, settings.momentum)
+    images = TensorDataset(data.pixels.view(-1, 1, 28, 28), data.labels)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "key= makes")
+        model, optimizer, loader = oc.make_private(
+            tanh_cnn().to(data.pixels.device),
+            oc.optimizers.weight_ema(rule, settings.average),
+            DataLoader(images, settings.batch_size),
+            loss=classify,
+            max_grad_norm=settings.max_grad_norm,
+            epochs=settings.epochs,
+            epsilon=EPSILON,
+            delta=DELTA,
+            key=seed,
+            **{"noise": oc.privacy.auto(), "physical_batch_size": 256} | options,
+        )
+    for _ in range(settings.epochs):
+        for batch in loader:
+            optimizer.step(batch)
+    optimizer.eval()
+    return model
+
+
+@torch.no_grad()
+def accuracy(model: torch.nn.Module, data: Images) -> float:
+    """In percent."""
+    scores = torch.cat([model(part) for part in data.pixels.view(-1, 1, 28, 28).split(500)])
+    return 100 * float((scores.argmax(1) == data.labels).float().mean())
+
+
+def run(job: Job) -> None:
+    """Test accuracy over three seeds."""
+    if not FOLDER.exists():
+        print("  skipped: install Debian's dataset-fashion-mnist")
+        return
+    images, test, scores = load("train", job.device), load("t10k", job.device), []
+    for seed in SEEDS:
+        scores.append(accuracy(train(images, Settings(), seed), test))
+        job.report(f"seed {seed}", f"{scores[-1]:9.2f}%")
+    job.report("mean", f"{statistics.mean(scores):9.2f}%", seeds=scores)
+
+
+if __name__ == "__main__":
+    given = (argument.split("=") for argument in sys.argv[1:])
+    chosen = Settings(**{name: ast.literal_eval(value) for name, value in given})
+    everything = load("train", torch.device("cpu"))
+    trained = train(everything.part(slice(-HELD_OUT)), chosen, seed=100)
+    print(chosen, f"{accuracy(trained, everything.part(slice(-HELD_OUT, None))):.2f}% held out")
