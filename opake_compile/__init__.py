@@ -1,6 +1,7 @@
 """Optimizers for differentially private training, compiled from short update rules."""
 
 from opake_compile import privacy
+from opake_compile._version import __version__ as __version__
 from opake_compile.clipping.clipped_grad import clipped_grad
 from opake_compile.clipping.make_private import make_private
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError, RuleError
@@ -30,8 +31,6 @@ from opake_compile.tracing.vocabulary import (
 # isort: split
 # The built-in rules are written against the names above.
 from opake_compile import optim, optimizers, serialization
-
-__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",

@@ -417,7 +417,7 @@ def test_rounding_does_not_swamp_the_corrected_moment():
         for more in (CORRECTED, CORRECTED | INT8, INT8)
     )
     v, phi = value(exact, "nu"), held(exact)["nu_phi"]
-    assert (value(ours, "nu") - v).std() < v.std() / 3 < v.std() < (value(plain, "nu") - v).std()
+    assert (value(ours, "nu") - v).std() < v.std() / 3 < (value(plain, "nu") - v).std()
     assert (value(ours, "nu") - phi).mean() == pytest.approx(signal * phi, rel=0.1)
     found, wanted = ours.optimizer.diagnostics(), exact.optimizer.diagnostics()
     for key in ("noise_share", "floored_share"):

@@ -139,7 +139,7 @@ def test_snapshot_of_grad_norm_clip():
 
 def test_snapshot_of_eight_bit():
     assert_expected_inline(
-        changes("eight_bit", small(**CORRECTED), state_dtype=torch.int8),
+        changes("eight_bit", small(**CORRECTED), named_dtypes=(("nu", torch.int8),)),
         """\
 - nu <- nu'
 + nu = max(decode(nu:excess, nu:scales, 4) + nu_phi, 0.000976562*nu_phi)

@@ -27,6 +27,7 @@ from helpers import (
 from opake_compile.backends import cpu, per_leaf
 from opake_compile.backends.cpu import table_launch
 from opake_compile.clipping.summary import ClippingSummary, ParameterSummary
+from opake_compile.graph.sources import GRAD, PARAM, UPDATE, Kept, NewState, OldState
 from opake_compile.inplace.optimizer import CompiledOptimizer
 from opake_compile.optimizers import adafactor, adamw, clip21_sgd2m, schedule_free
 from opake_compile.report.contents import size
@@ -64,7 +65,10 @@ def test_the_cost_is_that_of_a_real_step(opt, inplace):
                 if getattr(arg, "operand", None) is not None
             }
             for at, _ in uses:
-                if kernel.bindings[at].source[0] in ("grad", "param", "state", "kept", "new"):
+                source = kernel.bindings[at].source
+                if source in (GRAD, PARAM, UPDATE) or isinstance(
+                    source, OldState | NewState | Kept
+                ):
                     moved.extend(table.columns[at].tensors[leaf].nbytes for leaf in own)
             launch(leaves)
 

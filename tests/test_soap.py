@@ -34,7 +34,7 @@ SHAPES |= {"wide": (4, 9), "tall": (9, 4), "unrotated": (8, 9)}
 def grads_at(step, shapes=SHAPES):
     """One leaf starts late and misses steps, so it follows a count of its own."""
     grads = tensors(step + 1, shapes)
-    return grads | ({"twin": None} if step in (0, 1, 5) else {})
+    return grads | ({"twin": None} if step in (0, 1, 5) and "twin" in shapes else {})
 
 
 def compare(front, shapes, every, backend):

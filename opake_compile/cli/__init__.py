@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import opake_compile as oc
-from opake_compile.cli import check, inputs
+from opake_compile.cli import budget, check, inputs
 from opake_compile.cli.models import MODELS
 from opake_compile.errors import UnfitLeaf
 from opake_compile.frontend.trees import listing
@@ -21,7 +21,9 @@ from opake_compile.report.symbols import gist
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("opake-compile", description="Inspect and check update rules.")
+    parser = argparse.ArgumentParser(
+        "opake-compile", description="Inspect rules, and plan budgets."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="list the built-in rules")
     explain = commands.add_parser("explain", help="show what the compiler makes of a rule")
@@ -44,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--full", action="store_true", help="print every graph and kernel")
     explain.add_argument("--html", type=Path, metavar="FILE", help="write the page")
     explain.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write or print JSON")
+    budget.add_arguments(
+        commands.add_parser("budget", help="compare the kinds of noise for a plan")
+    )
     return parser
 
 
@@ -79,7 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors=ERRORS, line_buffering=True)
     parser = _parser()
     args, later = parser.parse_known_args(argv)  # options may follow a flag
-    if later and (args.command == "list" or any(word.startswith("-") for word in later)):
+    if later and (
+        args.command in ("list", "budget") or any(word.startswith("-") for word in later)
+    ):
         parser.exit(2, f"opake-compile: unknown argument {later[0]}. Options are NAME=VALUE.\n")
     log, progress = logging.getLogger("opake_compile"), logging.StreamHandler()
     progress.setFormatter(logging.Formatter("%(message)s…"))
@@ -88,6 +95,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command == "list":
             _list()
+            return 0
+        if args.command == "budget":
+            print(budget.table(args))
             return 0
         args.options += later
         if args.command == "explain":

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from opake_compile import _torch
 from opake_compile.clipping import models, records
-from opake_compile.clipping.sums import Bound, Sums
+from opake_compile.clipping.bound import ADAPTIVE, Bound
+from opake_compile.clipping.sums import Sums
+from opake_compile.errors import ConfigurationError
 from opake_compile.frontend.parameters import trained
 from opake_compile.frontend.private import ClippedPytree
 from opake_compile.frontend.trees import Tree
 from opake_compile.privacy import checks
+from opake_compile.runtime.sharding import is_dtensor
 
 
 def clipped_grad(
@@ -35,10 +38,12 @@ def clipped_grad(
         loss: `loss(model, batch)` gives one number. It is given slices `[i : i + 1]` of the batch.
         max_grad_norm: The bound on a record's gradient; per layer, one for each trained parameter.
         normalize_by: A public number, such as the expected batch size. Never the actual one.
-        clipping: "flat" or "per_layer".
+        clipping: "flat", "per_layer" or "normalize".
         physical_batch_size: The most records that run at once. By default, what fits in memory.
     """
     bound, divisor = Bound(max_grad_norm, clipping), checks.positive("normalize_by", normalize_by)
+    if bound.mode == ADAPTIVE:
+        raise ConfigurationError("clipping='adaptive' spends privacy, so it needs make_private.")
     clipper = models.clipper_for(loss, physical_batch_size)
 
     @_torch.outside_torch_compile
@@ -50,6 +55,8 @@ def clipped_grad(
         else:
             tree = Tree(model)
             model, params = _with_leaves_of_its_own(tree, model)
+        for name in (name for name, param in params.items() if is_dtensor(param)):
+            raise ConfigurationError(f"{name!r} is sharded. Only make_private clips such a model.")
         bound.check(len(params))
         groups, sums = records.of_stacked(batch), Sums(list(params.values()))
         clipper.sum(model, params, groups, sums, bound, divisor, secrets.randbits(63))

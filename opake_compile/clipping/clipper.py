@@ -18,10 +18,11 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile._torch.clipping import dynamo
 from opake_compile.clipping import factors, memory, randomness, summary
+from opake_compile.clipping.bound import Bound
 from opake_compile.clipping.definition import Isolation, Loss, refuse_write
 from opake_compile.clipping.program import CompiledLoss
 from opake_compile.clipping.records import Group
-from opake_compile.clipping.sums import Bound, Sums
+from opake_compile.clipping.sums import Sums
 from opake_compile.errors import NotCaptured
 
 _log = logging.getLogger("opake_compile")

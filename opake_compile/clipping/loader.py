@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+import itertools
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,6 +25,7 @@ from torch.utils.data import (
 
 from opake_compile.clipping import randomness, records
 from opake_compile.clipping.snapshot import held_by
+from opake_compile.clipping.units import Indices, Units
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.privacy.ledger import Ledger
 
@@ -74,7 +77,8 @@ class _Draw(NamedTuple):
     step: int
     ticket: int
     seed: int
-    indices: Any
+    shared_seed: int
+    indices: Indices
 
 
 class _Draws:
@@ -90,15 +94,16 @@ class _Draws:
         ledger = self._ledger
         end = min(ledger.plan.steps, (ledger.steps // self._epoch + 1) * self._epoch)
         for step in range(ledger.steps, end):
-            seed = own_seed(ledger, step, "data")
-            yield _Draw(step, ticket(ledger, step), seed, ledger.batch(step).numpy())
+            seeds = own_seed(ledger, step, "data"), ledger.seed(step, "rows")
+            yield _Draw(step, ticket(ledger, step), *seeds, ledger.batch(step).numpy())
 
 
 class Records(Dataset[Any]):
     """The user's data set and collator, as a worker runs them."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], units: Units | None) -> None:
         self.dataset: Any = loader.dataset
+        self.units = units
         self._collate: Callable[[list[Any]], Any] = loader.collate_fn
         self._start_worker, self._has_fetched = loader.worker_init_fn, False
 
@@ -109,27 +114,30 @@ class Records(Dataset[Any]):
         return self.dataset[index]
 
     def __getitems__(self, draw: _Draw) -> Batch:
-        return Batch(draw.step, draw.ticket, self.fetch(draw.indices, draw.seed))
+        return Batch(draw.step, draw.ticket, self.fetch(draw.indices, draw.seed, draw.shared_seed))
 
-    def fetch(self, indices: Any, seed: int) -> list[records.Group]:
-        """These records, with any random transform drawing from the seed."""
-        data: Any = self.dataset
+    def fetch(self, indices: Indices, seed: int, shared_seed: int) -> list[records.Group]:
+        """These records. Transforms draw from the seed, and a unit's rows from the shared one."""
+        blocks = [indices[:, None]] if len(indices) else []  # each has a line of rows for a record
+        if self.units is not None:
+            drawn = sorted((self.units.draw(i, shared_seed) for i in indices.tolist()), key=len)
+            blocks = [np.stack(list(alike)) for _, alike in itertools.groupby(drawn, len)]
+        data = self.dataset
         while type(data) is Subset:
-            indices = [int(data.indices[i]) for i in indices]
+            blocks = [np.vectorize(data.indices.__getitem__, [np.int64])(b) for b in blocks]
             data = data.dataset
         if type(data) is TensorDataset and self._collate is default_collate:
-            chosen = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
-            rows = [tensor.index_select(0, chosen.to(tensor.device)) for tensor in data.tensors]
-            return records.of_stacked(rows)
-        if not self._has_fetched and len(indices):  # a collator may make its generator only now
-            self._collated(data, indices[:1], seed)
+            return [records.of_tensors(data.tensors, torch.from_numpy(b)) for b in blocks]
+        lines = [line for block in blocks for line in block.tolist()]
+        if not self._has_fetched and lines:  # a collator may make its generator only now
+            self._collated(data, lines[:1], seed)
             self._has_fetched = True
-        return self._collated(data, indices, seed)
+        return self._collated(data, lines, seed)
 
-    def _collated(self, data: Any, indices: Iterable[int], seed: int) -> list[records.Group]:
+    def _collated(self, data: Any, lines: list[list[int]], seed: int) -> list[records.Group]:
         is_list = type(data) in (list, tuple)
         # One by one, since a data set's own `__getitems__` may transform its rows together.
-        rows = map(data.__getitem__, map(int, indices))
+        rows = (list(map(data.__getitem__, line)) for line in lines)
         generators = []
         if not is_list or self._collate is not default_collate:
             generators = [*randomness.torch_generators(), *randomness.host_generators()]
@@ -149,7 +157,7 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def sizes(loader: DataLoader[Any]) -> tuple[int, int]:
-    """The number of records and the batch size, if the plan's sampling can stand for its own."""
+    """The number of rows and the batch size, if the plan's sampling can stand for its own."""
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise InputTypeError(
             f"make_private takes a plain torch DataLoader; got a {type(loader).__name__}."
@@ -178,13 +186,32 @@ def sizes(loader: DataLoader[Any]) -> tuple[int, int]:
     return len(data), int(loader.batch_size or 0)
 
 
+def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _KEPT.split()}
+
+
+def resized(loader: DataLoader[Any], batch_size: int) -> DataLoader[Any]:
+    """A loader like this one, with another batch size."""
+    return DataLoader(
+        loader.dataset,
+        batch_size,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        **_settings(loader),
+    )
+
+
+def epoch_of(records: int, batch_size: int) -> int:
+    """The steps in which each record is drawn about once."""
+    return max(1, round(records / batch_size))
+
+
 def rebuilt(loader: DataLoader[Any], data: Records, ledger: Ledger, epoch: int) -> DataLoader[Any]:
     """A loader like this one, over the plan's batches."""
-    settings = {name: getattr(loader, name) for name in _KEPT.split()}
     return DataLoader(
         data,
         batch_sampler=_Draws(ledger, epoch),  # type: ignore[arg-type]
         collate_fn=_as_it_is,
         worker_init_fn=data.start_worker,
-        **settings,
+        **_settings(loader),
     )

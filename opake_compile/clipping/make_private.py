@@ -13,12 +13,16 @@ from torch.utils.data import DataLoader
 
 from opake_compile.clipping import loader as loaders
 from opake_compile.clipping import models
+from opake_compile.clipping.bound import ADAPTIVE, Bound
 from opake_compile.clipping.optimizer import NEW_LOOP, PrivateOptimizer
-from opake_compile.clipping.sums import Bound
+from opake_compile.clipping.sharded import ShardedModel
+from opake_compile.clipping.units import Units
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.frontend.functional import Transformation
 from opake_compile.privacy import checks, plans
-from opake_compile.privacy.mechanisms import Mechanism
+from opake_compile.privacy.ledger import exchange
+from opake_compile.privacy.mechanisms import Noise
+from opake_compile.runtime.sharding import is_dtensor
 from opake_compile.tracing.config import MARK_OPTIONS
 from opake_compile.tracing.options import OPTION_DEFAULTS
 
@@ -37,8 +41,12 @@ def make_private(
     steps: int | None = None,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
-    noise: Mechanism | None = None,
+    noise: Noise | None = None,
     clipping: str = "flat",
+    units: Iterable[object] | None = None,
+    rows_per_unit: int | None = None,
+    metrics: bool = False,
+    max_loss: float = 10.0,
     physical_batch_size: int | None = None,
     params: Iterable[Any] | None = None,
     ranks: dist.ProcessGroup | None = None,
@@ -58,27 +66,44 @@ def make_private(
         epochs: How often the loader may be run through. An epoch is `round(N / batch_size)` steps.
         steps: In place of `epochs`. One pass of the loader then yields all that are left.
         delta, epsilon, noise_multiplier, noise: As for `oc.privacy.plan`.
-        clipping: "flat" or "per_layer".
+        clipping: "flat"; "per_layer"; "adaptive", which moves the bound towards the median norm,
+            and turns `metrics` on; or "normalize", which scales every gradient to the bound.
+        units: An id for each row. All rows with one id are then one record, such as a person.
+        rows_per_unit: The most rows that a unit brings each time that it is drawn. By default 1.
+        metrics: Lets `optimizer.metrics()` give the loss and the share of clipped records, with
+            noise. ε covers them, and the gradient's noise grows by 1%.
+        max_loss: For the metrics, a record's loss is clamped to ± this. Their noise grows with it.
         physical_batch_size: The most records that run at once. By default, what fits in memory.
         params: Parameter groups, in place of one that holds every trained parameter.
-        ranks: The process group that shares the run, if the model is no DDP that names one.
+        ranks: The process group that shares the run, unless DDP or FSDP2 names one.
         key: Makes the noise and the batches replay. That is for tests, and is not private.
     """
     _check_arguments(model, opt, loss, unknown)
     assert loss is not None
     bare, ranks = models.unwrapped(model, ranks)
     models.check_modules(bare)
+    sharded = ShardedModel(bare)
+    ranks = ranks or sharded.ranks()
     if opt.labelling is not None and params is not None:
         raise ConfigurationError("by_label makes the parameter groups itself. Drop params=.")
     groups = models.parameter_groups(bare, params)
     trained = {name: p for group in groups for name, p in group["params"] if p.requires_grad}
     bound = Bound(max_grad_norm, clipping)
     bound.check(len(trained))
+    if not isinstance(metrics, bool):
+        raise ConfigurationError(f"metrics must be True or False; got {metrics!r}.")
+    max_loss = checks.positive("max_loss", max_loss)
     records, batch_size = loaders.sizes(loader)
+    if units is None and rows_per_unit is not None:
+        raise ConfigurationError("rows_per_unit= needs units=, with an id for each row.")
+    data = loaders.Records(loader, None if units is None else Units(units, rows_per_unit, records))
+    records = records if data.units is None else len(data.units)
+    if ranks is not None:
+        _check_ranks(ranks, data.units, clipping=clipping, metrics=metrics, max_loss=max_loss)
     if (epochs is None) == (steps is None):
         found = "neither" if epochs is None else "both"
         raise ConfigurationError(f"Give one of epochs= and steps=; got {found}.")
-    epoch = max(1, round(records / batch_size)) if steps is None else checks.count("steps", steps)
+    epoch = loaders.epoch_of(records, batch_size) if steps is None else checks.count("steps", steps)
     plan = plans.plan(
         records=records,
         batch_size=batch_size,
@@ -89,18 +114,35 @@ def make_private(
         noise=noise,
         ranks=ranks,
     )
+    plan = replace(plan, _is_clipped=True, _rows_per_unit=data.units.most if data.units else None)
     clipper = models.clipper_for(loss, physical_batch_size)
     options = opt.config.options
     options = options.changed(privacy=plan, key=options.key if key is None else key)
     rule = Transformation(replace(opt.config, options=options), opt._remake, opt.labelling)
     given = groups if opt.labelling is None else bare
-    data = loaders.Records(loader)
-    optimizer = PrivateOptimizer(rule, given, bare, trained, clipper, bound, data)
+    optimizer = PrivateOptimizer(
+        rule,
+        given,
+        model=bare,
+        sharded=sharded,
+        params=trained,
+        clipper=clipper,
+        bound=bound,
+        data=data,
+        max_loss=max_loss if metrics or clipping == ADAPTIVE else None,
+    )
     if ranks is not None and bare is model:  # DDP has done so itself
         with torch.no_grad():
             for tensor in (*bare.parameters(), *bare.buffers()):
-                dist.broadcast(tensor, group=ranks, group_src=0)
+                if not is_dtensor(tensor):
+                    dist.broadcast(tensor, group=ranks, group_src=0)
     return model, optimizer, loaders.rebuilt(loader, data, optimizer._run, epoch)
+
+
+def _check_ranks(ranks: dist.ProcessGroup, units: Units | None, **shared: object) -> None:
+    if isinstance(ranks, dist.ProcessGroup):  # the plan says what is wrong with anything else
+        shared |= {"units": units and units.digest, "rows_per_unit": units and units.most}
+        exchange(ranks, "arguments", shared, None)
 
 
 def _check_arguments(model: object, opt: Any, loss: object, unknown: dict[str, Any]) -> None:

@@ -12,7 +12,6 @@ from torch.nn.parameter import is_lazy
 
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.privacy import checks
-from opake_compile.runtime.sharding import is_dtensor
 
 if TYPE_CHECKING:
     from opake_compile.clipping.clipper import Clipper
@@ -74,11 +73,6 @@ def check_parameters(params: Mapping[str, Tensor]) -> None:
         if is_lazy(param):
             raise ConfigurationError(
                 f"{name!r} has no shape yet. Run the model once on made-up input first."
-            )
-        if is_dtensor(param):
-            raise ConfigurationError(
-                f"{name!r} is sharded, which the clipping does not cover. Use DDP, or clip in "
-                "another way and give the rule privacy=."
             )
         if not param.is_floating_point() or param.is_meta:
             found = "on the meta device" if param.is_meta else param.dtype

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from math import nan
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from opake_compile import _torch
-from opake_compile.clipping import loader, models, summary
-from opake_compile.clipping.sums import Bound, Sums, wide_dtype
+from opake_compile.clipping import loader, metrics, models, statement, summary
+from opake_compile.clipping.bound import ADAPTIVE, Bound
+from opake_compile.clipping.history import History
+from opake_compile.clipping.sharded import ShardedModel, shard_like
+from opake_compile.clipping.sums import Sums, wide_dtype
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.frontend import gradients, private
 from opake_compile.frontend.functional import Transformation
@@ -42,18 +48,24 @@ class PrivateOptimizer(CompiledOptimizer):
         self,
         opt: Transformation,
         groups: Any,
+        *,
         model: nn.Module,
+        sharded: ShardedModel,
         params: dict[str, Tensor],
         clipper: Clipper,
         bound: Bound,
         data: loader.Records,
+        max_loss: float | None,
     ) -> None:
+        """It has metrics if it has a `max_loss`."""
         super().__init__(opt, groups)
-        self._module, self._trained, self._clipper, self._bound = model, params, clipper, bound
+        self._module, self._trained, self._clipper = model, params, clipper
         self._in_model_order = list(models.trained_parameters(model).values())
-        self._data = data
+        self._data, self._sharded = data, sharded
         self._sums: Sums | None = None
         self._run: Ledger = private.required(self._ledger, "make_private")
+        self._metrics = None if max_loss is None else metrics.Metrics(self._run, max_loss)
+        self._history = self._run.extension = History(self._run, data.units, self._metrics, bound)
 
     def __getstate__(self) -> NoReturn:
         raise ConfigurationError(
@@ -86,11 +98,11 @@ class PrivateOptimizer(CompiledOptimizer):
     @property
     def max_grad_norm(self) -> float:
         """The bound on one record's gradient. Setting it moves the clip and the noise together."""
-        return self._bound.total
+        return self._history.bound.total
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: object) -> None:
-        self._bound = self._bound.changed_to(value)
+        self._history.bound = self._history.bound.changed_to(value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused once the optimizer is made."""
@@ -116,35 +128,86 @@ class PrivateOptimizer(CompiledOptimizer):
                 "step takes a batch from make_private's loader, and runs the loss and its backward "
                 f"pass itself:{NEW_LOOP}"
             )
-        sums, failure, losses = self._sums_for_step(), None, None
-        try:
-            self._check(batch)
-            seed, size = loader.own_seed(self._run, batch._step, "loss"), self.plan.batch_size
-            losses = self._clipper.sum(
-                self._module, self._trained, batch._groups, sums, self._bound, size, seed
-            )
-        except BaseException as error:
-            if self.plan.ranks is None:
-                raise
-            failure = error
+        bound, size = self._history.bound, self.plan.batch_size
+        if self.plan.ranks is None:
+            sums, losses = self._clip(batch)
+        else:
+            sums, losses = self._clip_on_all_ranks(batch)
         for param in self._in_model_order:
             param.grad = None
-        if self.plan.ranks is not None:
-            self._meet(sums, failure)
-        assert losses is not None
-        self._run.hand_over()
         grads = dict(zip(self._trained, sums.totals, strict=True))
-        sensitivity = private.Sensitivity(self._run, self._bound.total / size, is_ours=True)
-        self._step(gradients.Streams(grads, None, None), sensitivity)
+        if self._sharded:
+            grads = {name: shard_like(self._trained[name], grad) for name, grad in grads.items()}
+        max_norm, next_bound, count_metrics = bound.total / size, bound, None
+        if self._metrics is not None:
+            clipped, count_metrics = self._metrics.release(sums.tallies[:2])
+            max_norm *= metrics.WIDENING
+            next_bound = bound.adapted(float(clipped)) if bound.mode == ADAPTIVE else bound
+
+        def commit() -> None:
+            self._history.note_step(next_bound)
+            if count_metrics is not None:
+                count_metrics()
+
+        self._run.hand_over()
+        sensitivity = private.Sensitivity(self._run, max_norm, is_ours=True)
+        self._step(gradients.Streams(grads, None, None), sensitivity, commit)
         return losses.nan_to_num(nan, nan, nan).nanmean() if len(losses) else losses.sum()
+
+    def _clip(self, batch: loader.Batch) -> tuple[Sums, Tensor]:
+        """This rank's sums, and its records' losses."""
+        self._check(batch)
+        seed, size = loader.own_seed(self._run, batch._step, "loss"), self.plan.batch_size
+        params, sums, bound = self._wholes(), self._sums_for_step(), self._history.bound
+        losses = self._clipper.sum(self._module, params, batch._groups, sums, bound, size, seed)
+        if self._metrics is not None:
+            sums.tallies[0] = self._metrics.sum_of(losses)
+        return sums, losses
+
+    def _clip_on_all_ranks(self, batch: loader.Batch) -> tuple[Sums, Tensor]:
+        """Add up the ranks' sums, or raise on all of them if one has failed."""
+        failure = None
+        with self._whole_model():
+            sums = self._sums_for_step()
+            try:
+                losses = self._clip(batch)[1]
+            except BaseException as error:
+                failure = error
+        sums.tallies[2] = float(failure is not None)
+        for buffer in sums.buffers:
+            dist.all_reduce(buffer, group=self.plan.ranks)
+        if failure is not None:
+            raise failure
+        if sums.tallies[2]:
+            raise RuntimeError(
+                "The step failed on another rank, which has the cause. Nothing was changed."
+            )
+        return sums, losses
+
+    @contextlib.contextmanager
+    def _whole_model(self) -> Iterator[None]:
+        """A sharded model has its whole weights, and their sums, only in here."""
+        if not self._sharded:
+            yield
+            return
+        try:
+            with self._sharded.autocast(), self._sharded.gathered():
+                yield
+        finally:
+            self._sums = None
+
+    def _wholes(self) -> dict[str, Tensor]:
+        if not self._sharded:
+            return self._trained
+        return {name: self._sharded.whole(param) for name, param in self._trained.items()}
 
     def _sums_for_step(self) -> Sums:
         """They are kept, as `.grad` would be, since touching new memory is slow."""
-        params = list(self._trained.values())
+        params = list(self._wholes().values())
         if self._sums is None or self._sums.kinds != [
             (p.shape, wide_dtype(p), p.device) for p in params
         ]:
-            self._sums = Sums(params)
+            self._sums = Sums(params, counts=self._metrics is not None)
         return self._sums
 
     def _check(self, batch: loader.Batch) -> None:
@@ -169,29 +232,49 @@ class PrivateOptimizer(CompiledOptimizer):
             )
         now = [param for param in self._module.parameters() if param.requires_grad]
         before = self._in_model_order
+        before = list(map(self._sharded.whole, before)) if self._sharded else before
         if len(now) != len(before) or not all(map(operator.is_, now, before)):
-            names = {p: n for n, p in (*self._trained.items(), *self._module.named_parameters())}
+            names = {p: n for n, p in (*self._wholes().items(), *self._module.named_parameters())}
             changed = min((names[param] for param in set(now) ^ set(before)), default=names[now[0]])
             raise ConfigurationError(
                 f"{changed!r} was frozen, unfrozen or replaced since. {private.ONE_SET}"
             )
 
-    def _meet(self, sums: Sums, failure: BaseException | None) -> None:
-        """Add up the ranks' sums, or raise on all of them if one has failed."""
-        sums.buffers[0][-1] = float(failure is not None)
-        for buffer in sums.buffers:
-            dist.all_reduce(buffer, group=self.plan.ranks)
-        if failure is not None:
-            raise failure
-        if sums.buffers[0][-1]:
-            raise RuntimeError(
-                "The step failed on another rank, which has the cause. Nothing was changed."
-            )
+    def metrics(self) -> dict[str, float]:
+        """The noised "loss" and share of "clipped" records, averaged since the last call.
+
+        "loss_stderr" and "clipped_stderr" are the standard errors that the noise gives them. ε
+        covers all four. With no step since the last call, the dict is empty.
+        """
+        if self._metrics is None:
+            raise ConfigurationError("metrics() needs make_private(..., metrics=True).")
+        return self._metrics.report()
+
+    def statement(self) -> str:
+        """What the steps so far guarantee, and what they do not, as Markdown for a model card."""
+        return statement.statement(self._run, self._history.clipping(), self._history.had_metrics)
+
+    def eval(self) -> None:
+        """Put into the model the average of its weights, if the rule publishes one."""
+        self._sharded.reshard()
+        super().eval()
+
+    def train(self) -> None:
+        """Undo `eval`, exactly. Weights that were loaded since then stay."""
+        self._sharded.reshard()
+        super().train()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on with a saved run, at its step and with its adaptive bound."""
+        super().load_state_dict(state_dict)
+        self._history.restore(self._run.entries)
 
     def clipping_summary(self) -> summary.ClippingSummary:
-        """What `oc.explain` says of the clipping."""
-        clipper, sums = self._clipper, self._sums_for_step()
-        if not clipper.programs and clipper.failure is None:
-            record = self._data.fetch([0], 0)
-            clipper.sum(self._module, self._trained, record, sums, self._bound, 1, 0)
-        return clipper.summary(self._trained, self._bound)
+        """What `oc.explain` says of the clipping. For a sharded model, every rank must ask."""
+        clipper, bound = self._clipper, self._history.bound
+        with self._whole_model():
+            params = self._wholes()
+            if not clipper.programs and clipper.failure is None:
+                record = self._data.fetch(np.zeros(1, np.int64), 0, 0)
+                clipper.sum(self._module, params, record, self._sums_for_step(), bound, 1, 0)
+            return clipper.summary(params, bound)

@@ -133,6 +133,13 @@ def of_stacked(batch: Any) -> list[Group]:
     return [Group(template, [tensor.unsqueeze(1) for tensor in tensors], count)] if count else []
 
 
+def of_tensors(tensors: Sequence[Tensor], rows: Tensor) -> Group:
+    """Records from the tensors of a `TensorDataset`. `rows` has a line of indices for each."""
+    picked = [t.detach().index_select(0, rows.view(-1).to(t.device)) for t in tensors]
+    stacked = [tensor.view(*rows.shape, *tensor.shape[1:]) for tensor in picked]
+    return Group(list(map(_Placeholder, range(len(tensors)))), stacked, len(rows))
+
+
 def _copied(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         return leaf.detach().clone()
@@ -140,17 +147,17 @@ def _copied(leaf: object) -> object:
 
 
 def of_rows(
-    rows: Iterable[Any], collate: Callable[[list[Any]], Any], are_stored: bool
+    units: Iterable[list[Any]], collate: Callable[[list[Any]], Any], are_stored: bool
 ) -> list[Group]:
-    """Rows of a data set, each as the collator makes it when it is given that row alone.
+    """Each record's rows, as the collator makes them when it is given those alone.
 
     Args:
         are_stored: The rows are a list's, and are not made as they are fetched.
     """
     stacks = collate is torch.utils.data.default_collate
     alike: dict[object, list[tuple[Any, list[Tensor]]]] = {}
-    for row in rows:
-        record, tensors = row if stacks else collate([row]), list[Tensor]()
+    for rows in units:
+        record, tensors = rows if stacks else collate(rows), list[Tensor]()
         if not (stacks and are_stored):  # the next record may be written into the same buffer
             record = mapped(_copied, record)
         alike.setdefault(_form(record, tensors, stacks), []).append((record, tensors))
@@ -158,8 +165,9 @@ def of_rows(
     for members in alike.values():
         records, tensors_of_each = zip(*members, strict=True)
         if stacks:  # torch's own collator stacks rows of one form, and mixes nothing
-            template = _split(collate([records[0]]))[0]
-            stacked = [tensor.unsqueeze(1) for tensor in _split(collate(list(records)))[1]]
+            template = _split(collate(records[0]))[0]
+            together = _split(collate([row for rows in records for row in rows]))[1]
+            stacked = [tensor.unflatten(0, (len(records), -1)) for tensor in together]
         else:
             template = _split(records[0])[0]
             stacked = [torch.stack(each).detach() for each in zip(*tensors_of_each, strict=True)]

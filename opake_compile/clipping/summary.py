@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from opake_compile.clipping.bound import ADAPTIVE, NORMALIZE, Bound
 from opake_compile.clipping.factors import most_rows_for_gram
-from opake_compile.clipping.sums import Bound, wide_dtype
+from opake_compile.clipping.sums import wide_dtype
 from opake_compile.passes.factor_gradients import Term, TermKind
 
 
@@ -45,7 +46,8 @@ class ClippingSummary:
 
 def _bound(bound: Bound) -> str:
     each = f", as {len(bound.parts)} bounds, one for each parameter" * bound.per_layer
-    return f"{bound.total:.4g} on each record's gradient{each}"
+    how = {ADAPTIVE: ", which follows the median norm", NORMALIZE: ", to which each is scaled"}
+    return f"{bound.total:.4g} on each record's gradient{each}{how.get(bound.mode, '')}"
 
 
 def _bytes(param: Tensor, elements: int | None = None) -> int:

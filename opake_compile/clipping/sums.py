@@ -2,59 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from opake_compile import _torch
+from opake_compile.clipping.bound import NORMALIZE, STABILITY, Bound
 from opake_compile.clipping.factors import Factors, Gradients, full_precision
-from opake_compile.errors import ConfigurationError
-from opake_compile.privacy import checks
 
 _ALIGNMENT = 16
-
-
-class Bound:
-    """The one home of `max_grad_norm`, which the clipping and the noise both read.
-
-    Attributes:
-        parts: One bound for a record's whole gradient, or one for each trained parameter.
-    """
-
-    def __init__(self, value: object, clipping: str) -> None:
-        if clipping not in ("flat", "per_layer"):
-            raise ConfigurationError(f"clipping must be 'flat' or 'per_layer'; got {clipping!r}.")
-        self.per_layer = clipping == "per_layer"
-        if not self.per_layer:
-            self.parts = [checks.positive("max_grad_norm", value)]
-        elif isinstance(value, Iterable):
-            self.parts = [checks.positive("Each max_grad_norm", part) for part in value]
-        else:
-            self.parts = []
-
-    def check(self, trained: int) -> None:
-        """Raise unless bounds by layer are as many as the trained parameters."""
-        if self.per_layer and len(self.parts) != trained:
-            raise ConfigurationError(
-                "With clipping='per_layer', max_grad_norm must list a bound for each of the "
-                f"{trained} trained parameters; got {len(self.parts) or 'no list'}."
-            )
-
-    @property
-    def total(self) -> float:
-        """How far one record can move the sum."""
-        return math.hypot(*self.parts)
-
-    def changed_to(self, value: object) -> Bound:
-        """Another bound of this kind. One number for bounds by layer scales them all."""
-        if self.per_layer and not isinstance(value, (list, tuple)):
-            factor = checks.positive("max_grad_norm", value) / self.total
-            value = [part * factor for part in self.parts]
-        other = Bound(value, "per_layer" if self.per_layer else "flat")
-        other.check(len(self.parts))
-        return other
 
 
 def wide_dtype(param: Tensor) -> torch.dtype:
@@ -67,19 +24,22 @@ class Sums:
 
     Attributes:
         totals: Each parameter's sum, over the divisor.
-        buffers: The memory of all sums, in one piece for each device and dtype. The first has a
-            spare element at its end, by which ranks tell each other of a failure.
+        buffers: The memory of all sums, in one piece for each device and dtype.
+        tallies: The end of the first, for what ranks add up besides: the losses, the count of
+            clipped records if `counts`, and their failures.
     """
 
-    def __init__(self, params: Sequence[Tensor]) -> None:
+    def __init__(self, params: Sequence[Tensor], counts: bool = False) -> None:
+        self._counts = counts
         self.kinds = [(p.shape, wide_dtype(p), p.device) for p in params]
         ends: dict[tuple[torch.dtype, torch.device], int] = {}
         starts = []
         for shape, dtype, device in self.kinds:
             starts.append(ends.get((dtype, device), 0))
             ends[dtype, device] = starts[-1] + -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT
-        memory = {key: torch.zeros(n + 1, dtype=key[0], device=key[1]) for key, n in ends.items()}
+        memory = {key: torch.zeros(n + 3, dtype=key[0], device=key[1]) for key, n in ends.items()}
         self.buffers = list(memory.values())
+        self.tallies = self.buffers[0][-3:]
         self._flat = [
             memory[dtype, device][start : start + shape.numel()]
             for (shape, dtype, device), start in zip(self.kinds, starts, strict=True)
@@ -91,8 +51,9 @@ class Sums:
     def start(self, bound: Bound, divisor: float) -> None:
         """Begin from zero."""
         self._held, self.reached, self._divisor = {}, set(), divisor
-        self._bounds = bound.parts
-        self._per_layer = bound.per_layer
+        self._bound = bound
+        if self._counts:
+            self.tallies.zero_()
 
     def add(self, gradients: dict[int, Gradients]) -> None:
         """Clip a group's gradients, which are given by their parameters' places, and take them.
@@ -115,16 +76,29 @@ class Sums:
         """For each parameter, each record's factor. It is 0 if its gradient is not finite."""
         device = self.buffers[0].device
         squares = torch.stack([each.squares.to(device) for each in gradients.values()])
-        whole = squares.sum(0)
-        if not self._per_layer:
-            scales = whole.rsqrt_().mul_(self._bounds[0] / self._divisor)
-            return [scales.clamp_(max=1 / self._divisor).nan_to_num_(0)] * len(gradients)
+        whole, bounds = squares.sum(0), self._bound.parts
+        if not self._bound.per_layer:
+            if self._counts:
+                self._count(whole > bounds[0] ** 2, whole)
+            if self._bound.mode == NORMALIZE:
+                scales = whole.sqrt_().add_(STABILITY * bounds[0]).reciprocal_()
+                scales.mul_(bounds[0] / self._divisor)
+            else:
+                scales = (
+                    whole.rsqrt_().mul_(bounds[0] / self._divisor).clamp_(max=1 / self._divisor)
+                )
+            return [scales.nan_to_num_(0)] * len(gradients)
         scales = squares.rsqrt_()
         rows = scales.unbind()
         for i, row in zip(gradients, rows, strict=True):
-            row.mul_(self._bounds[i])
+            row.mul_(bounds[i])
+        if self._counts:
+            self._count((scales < 1).any(0), whole)
         scales.clamp_(max=1).div_(self._divisor).masked_fill_(~whole.isfinite(), 0)
         return rows
+
+    def _count(self, is_over: Tensor, squares: Tensor) -> None:
+        self.tallies[1] += (is_over & squares.isfinite()).sum()
 
     def _keeps(self, i: int) -> int:
         """Whether a sum has begun, as the factor on what its memory holds."""

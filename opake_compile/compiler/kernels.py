@@ -141,7 +141,7 @@ class Kernel:
     def __init__(
         self, program: Program, stage: Stage, layout: Layout, mode: Mode, device: torch.device
     ) -> None:
-        stage = products.for_device(stage, device)
+        number, stage = program.stages.index(stage), products.for_device(stage, device)
         self._layout, self._opaque = layout, program.opaque
         self._vmap_shape = program.target.vmap_shape
         self._flat = program.flat and not layout.order
@@ -149,7 +149,7 @@ class Kernel:
         self._known: Sizes = {}
         self.axes: dict[str, int] = {}
         when = f", when {program.condition}" if program.condition else ""
-        self.name = program.title(program.stages.index(stage)) + when
+        self.name = program.title(number) + when
         self.text = stage.module.code.strip()
         self.operands = [
             Operand((max(len(program.scalars), 1),), program.target.dtype),

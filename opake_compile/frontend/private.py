@@ -47,10 +47,6 @@ class ClippedPytree:
     max_norm: Any
 
 
-class FiniteSum(ClippedPytree):
-    """From our own clipping: finite, and of this step's batch. A step checks neither."""
-
-
 @dataclass(frozen=True, eq=False)
 class Run:
     """What a functional state holds of its run. All states of the run share it.
@@ -103,7 +99,11 @@ def run_of(ledger: Ledger, leaves: Leaves, params: Sequence[Tensor | None]) -> R
 
 
 class Sensitivity(NamedTuple):
-    """A run, and the bound that the caller states for its next gradients."""
+    """A run, and the bound that the caller states for its next gradients.
+
+    Attributes:
+        is_ours: They come from our own clipping, and so are finite and of this step's batch.
+    """
 
     ledger: Ledger
     max_norm: float
@@ -161,7 +161,6 @@ def unwrap(
             "With privacy= the optimizer adds the noise itself, and these gradients say that they "
             "have some. Pass them clipped and without noise, or drop privacy=."
         )
-    is_ours = isinstance(grads, FiniteSum)
     if hasattr(grads, "pytree") and hasattr(grads, "max_norm"):
         if max_norm is not None:
             raise ConfigurationError("The gradients carry their bound already. Drop max_norm=.")
@@ -175,7 +174,7 @@ def unwrap(
         )
     if hasattr(max_norm, "for_path"):  # Opake's PerGroup
         max_norm = math.hypot(*(checks.real("max_norm", v) for v in max_norm.values.values()))
-    return grads, Sensitivity(ledger, checks.positive("max_norm", max_norm), is_ours)
+    return grads, Sensitivity(ledger, checks.positive("max_norm", max_norm))
 
 
 def catch_grad_scaler(optimizer: torch.optim.Optimizer) -> None:

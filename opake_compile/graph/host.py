@@ -101,7 +101,7 @@ class HostFunction:
         for i, name, function, args in self._steps:
             scope[f"f{i}"], call = function, f"f{i}({', '.join(f'c{arg}' for arg in args)})"
             lines.append(f"c{i} = {call if name in _ARITHMETIC else f'real({call})'}")
-        lines.append(f"return [{', '.join(f'c{i}' for at in self._results)}]")
+        lines.append(f"return [{', '.join(f'c{i}' for i in self._results)}]")
         exec("def run(cells):\n    " + "\n    ".join(lines), scope)
         run: Callable[[list[Any]], list[Any]] = np.errstate(all="ignore")(scope.pop("run"))
         return run

@@ -106,7 +106,13 @@ class CompiledOptimizer(GroupedOptimizer):
         """With `privacy=`, the ε that the steps so far have spent, at the plan's δ."""
         return private.required(self._ledger, "epsilon()").epsilon()
 
-    def _step(self, streams: gradients.Streams, sensitivity: private.Sensitivity | None) -> None:
+    def _step(
+        self,
+        streams: gradients.Streams,
+        sensitivity: private.Sensitivity | None,
+        also: Callable[[], None] | None = None,
+    ) -> None:
+        """`also` runs with the step's own commit, so that no interrupt comes between them."""
         model, groups = self._model(), self.param_groups
         if streams.grads is None:
             grads, paths = list(map(_grad, model.params)), model.paths
@@ -161,6 +167,8 @@ class CompiledOptimizer(GroupedOptimizer):
             if sensitivity is not None and streams.grads is None:
                 private.drop_grads(changing)
             self._watch.look()
+            if also is not None:
+                also()
 
         self._watch.aim(step.schedule, params)
         step.take(self._engine, commit)

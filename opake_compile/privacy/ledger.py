@@ -10,7 +10,7 @@ import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from opake_compile.privacy import accounting, sampling, terms
 from opake_compile.privacy.plans import FLAWS, KEYED, NOT_FINITE, Plan
 
 OPTIMIZERS, CALLERS = "the optimizer's", "the caller's"
+_Offer = TypeVar("_Offer")
 _GRID = 1 / 64
 _LEAST_GRID = -100  # a gradient over a finer one could overflow a float32
 
@@ -86,6 +87,24 @@ def grid_for(scale: float) -> float:
     return 2.0 ** max(round(math.log2(scale * _GRID)), _LEAST_GRID) if scale else 2.0**_LEAST_GRID
 
 
+def exchange(
+    group: dist.ProcessGroup | None, what: str, shared: dict[str, object], offer: _Offer
+) -> list[_Offer]:
+    """Each rank's offer, if all agree on what they must share."""
+    if group is None:
+        return [offer]
+    everyones: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyones, (shared, offer), group)
+    for name, value in shared.items():
+        if any(theirs.get(name) != value for theirs, _ in everyones):
+            advice = "Sum the gradients over the ranks first, or the same noise would cancel."
+            raise ConfigurationError(
+                f"The ranks' {what} differ in their {name}. "
+                + (advice if name == "gradients" else "Every rank must give the same.")
+            )
+    return [theirs for _, theirs in everyones]
+
+
 class Extension(Protocol):
     """What else a run keeps in its checkpoints, as JSON."""
 
@@ -119,7 +138,9 @@ class Ledger:
             warnings.warn(f"{FLAWS[KEYED]} Leave it out, except in tests.", stacklevel=4)
         self._check_job()
         offer = self._new_key("run"), self._new_key("draw"), terms.terms_of(plan)
-        run, self._secret, agreed = self._exchange("plans", terms.arguments_of(plan), offer)[0]
+        run, self._secret, agreed = exchange(
+            self.given.ranks, "plans", terms.arguments_of(plan), offer
+        )[0]
         self._forks = 0
         self.released: Any = {}
         self._faults: Tensor | None = None
@@ -141,22 +162,6 @@ class Ledger:
                 "them share the run. Pass ranks=torch.distributed.group.WORLD, or a smaller "
                 "group. For make_private, wrap the model in DistributedDataParallel."
             )
-
-    def _exchange(self, what: str, shared: dict[str, Any], offer: Any) -> list[Any]:
-        """Each rank's offer, if all agree on what they must share."""
-        group = self.given.ranks
-        if group is None:
-            return [offer]
-        everyones: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(everyones, (shared, offer), group)
-        for name, value in shared.items():
-            if any(theirs.get(name) != value for theirs, _ in everyones):
-                advice = "Sum the gradients over the ranks first, or the same noise would cancel."
-                raise ConfigurationError(
-                    f"The ranks' {what} differ in their {name}. "
-                    + (advice if name == "gradients" else "Every rank must give the same.")
-                )
-        return [theirs for _, theirs in everyones]
 
     @property
     def plan(self) -> Plan:
@@ -329,7 +334,7 @@ class Ledger:
         # Ranks wait for their devices anyway, and each may hold other shards.
         is_known = fault is None or fault.is_cpu or self.plan.ranks is not None
         offer = self._new_key("noise", step), is_known and bool(fault)
-        offers = self._exchange("steps", shared, offer)
+        offers = exchange(self.given.ranks, "steps", shared, offer)
         keys = {spec.FRESH: offers[0][0]}
         if noise.form.redrawn:
             keys[spec.REDRAWN] = bytes.fromhex(entries.last_key) or bytes(32)

@@ -1,0 +1,95 @@
+"""A model under FSDP2, whose weights are gathered once for a step.
+
+Ranks have unequal and perhaps empty batches, so FSDP2's own collectives, which run with each
+forward pass, would not meet.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from opake_compile._torch.clipping import fsdp
+from opake_compile.errors import ConfigurationError
+from opake_compile.runtime.sharding import is_dtensor, local
+
+
+class ShardedModel:
+    """Stands for any model. For one that is not sharded, it does nothing, and is false."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._modules = model, fsdp.sharded_modules(model)
+        self._wholes: dict[Tensor, nn.Parameter] = {}
+        self.reshard()
+        covered = fsdp.only_sharded_by_it(self._modules)
+        for name, param in model.named_parameters():
+            if is_dtensor(param) and param not in covered:
+                raise ConfigurationError(
+                    f"{name!r} is split in another way than by fully_shard alone, as by tensor "
+                    "parallelism, which the clipping does not cover."
+                )
+
+    def __bool__(self) -> bool:
+        return bool(self._modules)
+
+    def reshard(self) -> None:
+        """Have the modules hold their shards, which are what the optimizer steps."""
+        fsdp.reshard(self._modules)
+
+    def ranks(self) -> dist.ProcessGroup | None:
+        """Those that hold the shards and their replicas."""
+        meshes = {shard.device_mesh for shard in self._shards()}
+        if len(meshes) == 1 and (mesh := meshes.pop()).ndim == 1:
+            group: dist.ProcessGroup = mesh.get_group()
+            return group
+        return dist.group.WORLD if self else None
+
+    def _shards(self) -> list[Any]:
+        return list(filter(is_dtensor, self._model.parameters())) if self else []
+
+    def whole(self, param: Tensor) -> Tensor:
+        """What stands for a parameter inside `gathered`."""
+        return self._wholes.get(param, param)
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        """What a mixed-precision policy becomes, since a clipped sum needs float32."""
+        dtype = fsdp.compute_dtype(self._modules)
+        if dtype not in (torch.bfloat16, torch.float16):
+            return contextlib.nullcontext()
+        return torch.autocast(self._shards()[0].device_mesh.device_type, dtype)
+
+    @contextlib.contextmanager
+    def gathered(self, keep: bool = False) -> Iterator[None]:
+        """Give the model whole weights, on every rank at once. `keep` shards what they become."""
+        self.reshard()
+        shards = self._shards()
+        try:
+            with torch.no_grad(), torch.inference_mode(False):
+                for shard in shards:
+                    value = shard.detach().to(shard.device_mesh.device_type).full_tensor()
+                    # The same objects each time, since a capture's guards look at them.
+                    whole = self._wholes.setdefault(shard, nn.Parameter(local(value), False))
+                    whole.requires_grad_(shard.requires_grad).data = local(value)
+            with fsdp.set_aside(self._model, self._wholes):
+                yield
+            with torch.no_grad():
+                for shard in shards if keep else ():
+                    shard.copy_(shard_like(shard, self._wholes[shard].detach()))
+        finally:
+            for whole in self._wholes.values():
+                whole.data = whole.new_empty(0)
+
+
+def shard_like(param: Any, whole: Tensor) -> Tensor:
+    """This rank's part of a tensor that all ranks have, sharded as a parameter is."""
+    if not is_dtensor(param):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    part = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
+    return part.to(local(param).device)
