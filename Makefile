@@ -38,7 +38,7 @@ test-slow:
 	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 sweep: $(VENV)/has-dev
-	SWEEP=all $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 tests/test_operators.py $(ARGS)
+	SWEEP=all $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 tests/tracing/test_operators.py $(ARGS)
 
 audit: $(VENV)/has-dev
 	$(BIN)/python tests/audit.py
@@ -61,8 +61,8 @@ wheels:
 	du -sh $(WHEELS)
 
 test-gpu: $(GPU_VENV)/has-$(if $(OFFLINE),wheels,dev)
-	$(GPU_VENV)/bin/python -m pytest -q -n $(JOBS) --maxprocesses 8 --device $(DEVICE) tests/test_table.py tests/test_cuda.py \
-		tests/test_clipping.py tests/test_stock_models.py $(ARGS)
+	$(GPU_VENV)/bin/python -m pytest -q -n $(JOBS) --maxprocesses 8 --device $(DEVICE) tests/optimizers/test_table.py tests/backends/test_cuda.py \
+		tests/clipping/test_clipping.py tests/clipping/test_stock_models.py $(ARGS)
 
 bench-gpu: $(GPU_VENV)/has-$(if $(OFFLINE),wheels,dev)
 	$(GPU_VENV)/bin/python -m bench adamw --device $(DEVICE) --models gpt2 lora gpt-1b --seconds 2 $(ARGS)

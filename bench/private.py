@@ -25,7 +25,8 @@ def _rule(noise: Any) -> oc.Transformation:
 
 
 def _ours(noise: Any, params: Params) -> Step:
-    return functools.partial(oc.compile(_rule(noise), params).step, max_norm=SIGMA)
+    grads = {name: param.grad for name, param in params.items()}  # a private step drops `.grad`
+    return functools.partial(oc.compile(_rule(noise), params).step, grads=grads, max_norm=SIGMA)
 
 
 def _opakes(bands: int, params: Params) -> Step:
@@ -54,12 +55,13 @@ def _opakes(bands: int, params: Params) -> Step:
 
 
 def run(job: Job) -> None:
-    """Independent noise and λ-CGD, beside fused AdamW with none."""
+    """Independent noise, λ-CGD and BLT, beside fused AdamW with none."""
     params = job.parameters()
     steps = {
         FUSED: fused(params).step,
         "independent noise": _ours(None, params),
         "λ-CGD": _ours(oc.privacy.lambda_cgd(0.9), params),
+        "BLT, 2 buffers": _ours(oc.privacy.blt(2), params),
     }
     job.race(steps)
     memory(job, "independent noise", _rule(None), params, max_norm=SIGMA)

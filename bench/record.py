@@ -7,12 +7,14 @@ how those here were chosen. ε does not count that search.
 from __future__ import annotations
 
 import ast
+import itertools
 import statistics
 import sys
 import warnings
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import opake_compile as oc
@@ -75,6 +77,46 @@ def run(job: Job) -> None:
         scores.append(accuracy(train(images, Settings(), seed), test))
         job.report(f"seed {seed}", f"{scores[-1]:9.2f}%")
     job.report("mean", f"{statistics.mean(scores):9.2f}%", seeds=scores)
+
+
+def run_adaptive(job: Job) -> None:
+    """Adaptive clipping from 30 times the best fixed bound, on the 784-64-10 net with AdamW.
+
+    The fixed bound and its learning rate are chosen on held-out training images. The adaptive run
+    takes that rate.
+    """
+    images, test = load("train", job.device), load("t10k", job.device)
+
+    def score(data: Images, on: Images, seed: int, lr: float, bound: float, mode: str) -> float:
+        torch.manual_seed(seed)
+        layers = nn.Flatten(), nn.Linear(784, 64), nn.Tanh(), nn.Linear(64, 10)
+        model, optimizer, loader = oc.make_private(
+            nn.Sequential(*layers).to(job.device),
+            oc.optimizers.adamw(lr),
+            DataLoader(TensorDataset(*data), 500),
+            loss=classify,
+            max_grad_norm=bound,
+            clipping=mode,
+            steps=1000,
+            epsilon=EPSILON,
+            delta=DELTA,
+            key=seed,
+        )
+        for batch in loader:
+            optimizer.step(batch)
+        return accuracy(model, on)
+
+    warnings.filterwarnings("ignore", "key= makes")
+    tuning = images.part(slice(-HELD_OUT)), images.part(slice(-HELD_OUT, None))
+    grid = itertools.product((0.002, 0.004, 0.008), (0.3, 1.0, 3.0, 10.0))
+    lr, best = max(grid, key=lambda pair: score(*tuning, 100, *pair, "flat"))
+    for mode, bound in (
+        ("flat", best),
+        *((m, 30 * best) for m in ("flat", "adaptive", "normalize")),
+    ):
+        scores = [score(images, test, seed, lr, bound, mode) for seed in SEEDS]
+        text = f"{statistics.mean(scores):9.2f}% ± {statistics.stdev(scores):.2f} at lr {lr}"
+        job.report(f"{mode}, max_grad_norm={bound:g}", text, seeds=scores)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,19 @@ import opake.optimizers
 import torch
 
 import opake_compile as oc
-from bench import accuracy, cold, eight_bit, leaves, private, published, sharded, tasks, whole_step
+from bench import (
+    accuracy,
+    cold,
+    eight_bit,
+    leaves,
+    private,
+    published,
+    record,
+    sharded,
+    tasks,
+    trainer,
+    whole_step,
+)
 from bench.contenders import (
     CORRECTED,
     FUSED,
@@ -143,6 +155,9 @@ SUITES: dict[str, tuple[Callable[[Job], None], tuple[str, ...]]] = {
     "step_memory": (whole_step.run_memory, ("minilm",)),
     "first_step": (whole_step.run_first, ("distilgpt2",)),
     "accuracy": (accuracy.run, ("fashion-mnist",)),
+    "record": (record.run, ("fashion-mnist",)),
+    "adaptive": (record.run_adaptive, ("fashion-mnist",)),
+    "trainer": (trainer.run, ("lora",)),
     "muon": (published.run_muon, ("gpt2",)),
     "prodigy": (published.run_prodigy, ("resnet50",)),
     "soap": (published.run_soap, ("gpt2",)),

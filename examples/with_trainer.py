@@ -1,44 +1,60 @@
-"""Schedule-free AdamW under Hugging Face's `Trainer`, on distilgpt2 with LoRA. It adds no DP.
+"""Fine-tune distilgpt2 with LoRA under Hugging Face's `Trainer`, privately.
 
-python examples/with_trainer.py FOLDER
+Each paragraph of Python's reference manual is one record. Started again on the same folder, it goes
+on from the last checkpoint.
 """
 
 import argparse
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import peft
 import transformers
+from transformers.trainer_utils import get_last_checkpoint
 
-import opake_compile as oc
+from opake_compile.transformers import PrivateTrainer
 
 MODEL = "distilbert/distilgpt2"
+SETTINGS = {
+    "num_train_epochs": 1,
+    "per_device_train_batch_size": 16,
+    "gradient_accumulation_steps": 2,
+    "learning_rate": 2e-3,
+    "logging_steps": 10,
+    "save_steps": 10,
+    "eval_strategy": "epoch",
+    "eval_on_start": True,
+}
 
 
-def make_trainer(folder: str, **settings: Any) -> transformers.Trainer:
+def make_trainer(folder: str, private: bool = True, **settings: Any) -> transformers.Trainer:
     transformers.set_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    lines = tokenizer([f"{a} plus {b} makes {a + b}." for a in range(6) for b in range(6)])
-    data = [{"input_ids": ids, "labels": ids} for ids in lines.input_ids]
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, fan_in_fan_out=True))
-
-    optimizer = oc.compile(oc.optimizers.schedule_free(oc.optimizers.adamw(lr=0.01)), model)
-
-    defaults = {"max_steps": 12, "save_steps": 6, "eval_steps": 6, "eval_strategy": "steps"}
-    arguments = transformers.TrainingArguments(
-        folder, lr_scheduler_type="constant_with_warmup", warmup_steps=2, **defaults | settings
-    )
-    return transformers.Trainer(
-        model,
-        arguments,
-        train_dataset=data[4:],
-        eval_dataset=data[:4],
-        optimizers=(optimizer, None),
-        callbacks=[oc.trainer_callback()],  # saves the average x, and not the working point y
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
+    parts = (part.split() for part in re.split(r"\n\s*\n", "\n\n".join(topics.values())))
+    texts = sorted({" ".join(words) for words in parts if len(words) > 7})
+    data = [tokenizer(text, max_length=32, truncation=True) for text in texts]
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
+    common = {
+        "model": peft.get_peft_model(model, peft.LoraConfig(r=8, fan_in_fan_out=True)),
+        "args": transformers.TrainingArguments(folder, **SETTINGS | settings),
+        "train_dataset": [row for i, row in enumerate(data) if i % 32],
+        "eval_dataset": data[::32],  # it counts as public
+        "data_collator": transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    }
+    if not private:
+        return transformers.Trainer(**common)
+    return PrivateTrainer(**common, privacy={"max_grad_norm": 1.0, "epsilon": 3.0, "delta": 1e-5})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="where the checkpoints go")
-    make_trainer(parser.parse_args().folder).train()
+    parser.add_argument("folder", type=Path, help="for the checkpoints, the adapter and its card")
+    parser.add_argument("--no-privacy", action="store_true")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    trainer = make_trainer(str(args.folder), not args.no_privacy)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(args.folder))
+    trainer.save_model()
+    print(f"The adapter and its model card are in {args.folder}.")

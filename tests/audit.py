@@ -18,6 +18,7 @@ from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
 import opake_compile as oc
+from opake_compile.clipping.metrics import Metrics
 from opake_compile.clipping.sums import Sums
 from opake_compile.graph import spec
 from opake_compile.privacy.ledger import Ledger
@@ -29,6 +30,7 @@ MECHANISMS = {
     "independent": (None, 4, 0.8),
     "banded": (oc.privacy.banded(4), 12, 0.24),
     "lambda_cgd": (oc.privacy.lambda_cgd(0.7), 12, 0.25),
+    "blt": (oc.privacy.blt(2), 12, 0.25),
 }
 
 
@@ -73,6 +75,19 @@ def norm_of_one_parameter(plan):
     return mock.patch.object(Sums, "_scales", scales)
 
 
+def loss_not_clamped(plan):
+    return mock.patch.object(Metrics, "sum_of", lambda self, losses: losses.sum())
+
+
+def metrics_noised_as_if_alone(plan):
+    """Each gets the noise that would do if it had the whole budget."""
+
+    def scales(self, real=Metrics._scales):
+        return [scale / 10 for scale in real(self)]
+
+    return mock.patch.object(Metrics, "_scales", scales)
+
+
 CASES = [
     (mechanism, fault)
     for mechanism in MECHANISMS
@@ -80,6 +95,7 @@ CASES = [
     if (mechanism, fault) != ("independent", batches_too_close)
 ]
 CLIPPING_CASES = [("independent", None), ("independent", norm_of_one_parameter)]
+METRICS_CASES = [("independent", f) for f in (None, loss_not_clamped, metrics_noised_as_if_alone)]
 
 
 def _bound(hits, inside, false_hits, outside):
@@ -164,11 +180,47 @@ def audit_make_private(mechanism, fault, records, key=None, **options):
     return found, optimizer.epsilon()
 
 
+def audit_metrics(mechanism, fault, trials, key=None, **options):
+    """The same for the weights and the metrics together, which only whole steps can be trials of.
+
+    Every step has the one record, so each is a Gaussian mechanism of its own. In one run the record
+    pulls as hard as it can on the gradient and on both metrics, and in the other on nothing.
+    """
+    alone = oc.privacy.plan(records=1, batch_size=1, steps=1, delta=DELTA, epsilon=2 * EPSILON)
+
+    def outputs(pull):
+        model, found = torch.nn.Linear(1, 1, bias=False).double(), []
+        _, optimizer, loader = oc.make_private(
+            model,
+            oc.optimizers.sgd(1.0, **options),
+            DataLoader(TensorDataset(torch.tensor([[pull]]).double()), 1),
+            loss=lambda model, batch: (batch[0] * (model.weight - model.weight.detach() + 1)).sum(),
+            max_grad_norm=1.0,
+            steps=trials,
+            noise_multiplier=alone.noise_multiplier,
+            delta=DELTA,
+            metrics=True,
+            key=None if key is None else key + int(pull),
+        )
+        for batch in loader:
+            before = model.weight.item()
+            optimizer.step(batch)
+            metrics = optimizer.metrics()
+            found.append([before - model.weight.item(), metrics["loss"], metrics["clipped"]])
+        return np.array(found)
+
+    with warnings.catch_warnings(), fault(None) if fault else contextlib.nullcontext():
+        warnings.filterwarnings("ignore", "key= makes")
+        inside, outside = outputs(1000.0), outputs(0.0)
+    return _attack(inside, outside, [inside[::2].mean(0) - outside[::2].mean(0)]), alone.epsilon()
+
+
 if __name__ == "__main__":
     failed = False
-    for attack, cases in ((audit, CASES), (audit_make_private, CLIPPING_CASES)):
+    attacks = [(audit, CASES, 10**6), (audit_make_private, CLIPPING_CASES, 10**6)]
+    for attack, cases, size in (*attacks, (audit_metrics, METRICS_CASES, 20_000)):
         for mechanism, fault in cases:
-            found, claim = attack(mechanism, fault, 1_000_000)
+            found, claim = attack(mechanism, fault, size)
             failed |= (found > claim) != bool(fault)
             name = f"{attack.__name__}: {mechanism}, {fault.__name__ if fault else 'no fault'}"
             print(f"{name:<56} ε ≥ {found:.2f}, claimed {claim:.2f}", flush=True)

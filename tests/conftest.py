@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from opake_compile.privacy import ledger
 from ranks import Ranks
 
 settings.register_profile(
@@ -49,6 +50,12 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def fine_grid(monkeypatch):
+    """For a test of the noise itself: the noised gradient keeps all its digits."""
+    monkeypatch.setattr(ledger, "_GRID", 2.0**-60)
 
 
 @pytest.fixture

@@ -6,12 +6,14 @@ import torch
 
 import opake_compile as oc
 from helpers import SMALL, InPlace, clone, same, tensors
+from opake_compile.privacy.mechanisms import BufferedToeplitz
 
 NOISES = {
     "independent": None,
-    "banded": oc.privacy.banded(4),
+    "banded": oc.privacy.banded(4, [1, 1 / 2, 3 / 8, 5 / 16]),
     "own bands": oc.privacy.banded(2, [2, -1]),
     "lambda_cgd": oc.privacy.lambda_cgd(0.7),
+    "blt": BufferedToeplitz((0.375, 0.125), (0.5, 0.9375)),
 }
 _PLAN = {
     "records": 200,

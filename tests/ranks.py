@@ -8,6 +8,7 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 
 _SECONDS = 240
 
@@ -60,3 +61,20 @@ def everyones(value):
     """Each rank's value."""
     dist.all_gather_object(values := [None] * dist.get_world_size(), value)
     return values
+
+
+def mesh_of(*shape):
+    return init_device_mesh("cpu", shape or (dist.get_world_size(),))
+
+
+def whole(tree):
+    return {k: t.full_tensor() if isinstance(t, DTensor) else t for k, t in tree.items()}
+
+
+def spread(tree, layout, mesh):
+    return {
+        k: t
+        if t is None or layout[k][1] is None
+        else distribute_tensor(t, mesh, layout[k][1], src_data_rank=None)
+        for k, t in tree.items()
+    }

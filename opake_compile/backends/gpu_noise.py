@@ -70,11 +70,11 @@ def mix(a, b, c, d):
 @triton.jit
 def chacha20(key, counter, leaf, substream):
     zero = tl.zeros(counter.shape, tl.uint32)
-    {_lines(4, [f"s{at} = zero + tl.cast({word}, tl.uint32)" for at, word in enumerate(_START)])}
+    {_lines(4, [f"s{i} = zero + tl.cast({word}, tl.uint32)" for i, word in enumerate(_START)])}
     {_ALL} = {_ALL.replace("x", "s")}
     for _ in range(10):
         {_lines(8, list(map(_mix, _MIXES)))}
-    return {", ".join(f"x{at} + s{at}" for at in range(16))}
+    return {", ".join(f"x{i} + s{i}" for i in range(16))}
 
 
 @triton.jit
@@ -125,7 +125,7 @@ def normals_at(key, leaf, substream, start, count, index, WIDE: tl.constexpr):
     pair = row % (ROWS // 2)
     {_ALL} = chacha20(key, counter, leaf, substream)
     if WIDE:
-        first, second = doubles({", ".join(_picked(_WORDS[at : at + 4]) for at in (0, 4, 8, 12))})
+        first, second = doubles({", ".join(_picked(_WORDS[at : at + 4]) for i in (0, 4, 8, 12))})
     else:
         a = {_picked(_WORDS[:8])}
         b = {_picked(_WORDS[8:])}
@@ -145,7 +145,7 @@ def normals_from(key, leaf, substream, start, COUNT: tl.constexpr):
     {_ALL.replace("x", "m")} = {_ALL}
     if tl.max(({" | ".join(f"is_short({word})" for word in _WORDS[:8])}).to(tl.int32)) != 0:
         {_ALL.replace("x", "m")} = chacha20(key, counter, leaf, substream + 0x80000000)
-    {_lines(4, [f"n{at}, n{at + 8} = singles(x{at}, x{at + 8}, m{at})" for at in range(8)])}
-    by_block = tl.reshape({_joined([f"n{at}" for at in range(16)])}, [COUNT // 256, 16, 16])
+    {_lines(4, [f"n{i}, n{i + 8} = singles(x{i}, x{i + 8}, m{i})" for i in range(8)])}
+    by_block = tl.reshape({_joined([f"n{i}" for i in range(16)])}, [COUNT // 256, 16, 16])
     return tl.reshape(tl.permute(by_block, (0, 2, 1)), [COUNT])
 """

@@ -4,11 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import opake_compile as oc
 from cautious import cautious
@@ -27,7 +26,7 @@ from helpers import (
     train,
 )
 from opake_compile.optimizers import adafactor, adamw, schedule_free
-from ranks import everyones
+from ranks import everyones, mesh_of, spread, whole
 from rules import lamb, muon
 from table import EVERYTHING_ON
 
@@ -56,23 +55,6 @@ ON_A_SQUARE = {
 @oc.rule
 def noisy(g, p, state):
     return oc.gaussian(g, 1.0) + g / g.abs().amax()
-
-
-def mesh_of(*shape):
-    return init_device_mesh("cpu", shape or (dist.get_world_size(),))
-
-
-def whole(tree):
-    return {k: t.full_tensor() if isinstance(t, DTensor) else t for k, t in tree.items()}
-
-
-def spread(tree, layout, mesh):
-    return {
-        k: t
-        if t is None or layout[k][1] is None
-        else distribute_tensor(t, mesh, layout[k][1], src_data_rank=None)
-        for k, t in tree.items()
-    }
 
 
 def compare(make, front, layout, mesh, **options):

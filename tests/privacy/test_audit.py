@@ -2,7 +2,7 @@
 
 import pytest
 
-from audit import CASES, CLIPPING_CASES, audit, audit_make_private
+from audit import CASES, CLIPPING_CASES, METRICS_CASES, audit, audit_make_private, audit_metrics
 
 
 @pytest.mark.parametrize("mechanism, fault", CASES)
@@ -15,3 +15,9 @@ def test_the_attack_beats_the_claim_only_with_a_fault(mechanism, fault):
 def test_the_attack_on_make_private_beats_the_claim_only_with_a_fault(mechanism, fault):
     found, claim = audit_make_private(mechanism, fault, 60_000, key=0, backend="eager")
     assert found > claim if fault else 0.7 * claim < found < claim
+
+
+@pytest.mark.parametrize("mechanism, fault", METRICS_CASES)
+def test_the_attack_on_the_metrics_beats_the_claim_only_with_a_fault(mechanism, fault):
+    found, claim = audit_metrics(mechanism, fault, 2000, key=0, backend="eager")
+    assert found > claim if fault else 0.5 * claim < found < claim

@@ -41,14 +41,14 @@ from clipping_tools import (
 from helpers import EAGER, ROOT, close, through_disk
 from opake_compile.clipping import loader as loaders
 from opake_compile.clipping import memory
-from opake_compile.clipping.program import Program
+from opake_compile.clipping.program import CompiledLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss cannot be captured", "ignore:Few records")
 
 
 def runs():
     """Notes how many records each run of a graph takes."""
-    return mock.patch.object(Program, "run", autospec=True, side_effect=Program.run)
+    return mock.patch.object(CompiledLoss, "run", autospec=True, side_effect=CompiledLoss.run)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def test_a_resumed_run_takes_what_is_left_with_the_same_masks():
     assert flat(model.parameters()).equal(unbroken)
 
 
-def test_a_run_that_was_saved_over_opacus_resumes():
+def test_a_run_that_was_saved_over_opacus_resumes(fine_grid):
     saved = torch.load(ROOT / "tests/fixtures/make_private_over_opacus.pt", weights_only=True)
     model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
     options = {

@@ -12,6 +12,7 @@ from helpers import (
     CORRECTED,
     EAGER,
     FRONTS,
+    ROOT,
     InPlace,
     clone,
     close,
@@ -164,3 +165,26 @@ class FailingSolver(TorchDispatchMode):
             if self.left < 0 or args[0].dtype == torch.float32:
                 raise torch.linalg.LinAlgError("it did not converge")
         return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("kind", ["plain", "wrapped", "8-bit"])
+def test_state_that_was_saved_with_filters_as_matrices_opens(kind, front):
+    """The fixture is of release a25f94b. Its momentum and its Gram matrices carry over exactly."""
+    old = torch.load(ROOT / "tests/fixtures/soap_flattened.pt", weights_only=True)
+    saved, params = (old[f"{kind} {front.__name__}"][key] for key in ("saved", "params"))
+    options = {"max_precond_dim": 16, "state_dtype": torch.int8} if kind == "8-bit" else {}
+    opt = soap(0.1, precondition_frequency=3, **{"max_precond_dim": 12} | options, **EAGER)
+    driver = front(oc.optimizers.weight_ema(opt) if kind == "wrapped" else opt, params)
+    driver.load(saved)
+    state = driver.save() if front is not InPlace else oc.serialization.state_dict(driver.optimizer)
+    assert state["step"] == 8
+    if kind != "8-bit":
+        flat, head = old[f"{kind} Functional"]["saved"], "state/" + "inner." * (kind == "wrapped")
+        close(state[f"{head}mu/filter"].flatten(1), flat[f"{head}mu/filter"])
+        close(state[f"{head}axis0/filter"], flat[f"{head}left/filter"])
+        close(state[f"{head}axis1/filter"].trace(), flat[f"{head}right/filter"].trace())
+        close(state[f"{head}nu/filter"].sum(), flat[f"{head}nu/filter"].sum())
+        close(state[f"{head}right_basis/matrix"], flat[f"{head}right_basis/matrix"])
+    driver.step({name: torch.ones_like(param) for name, param in params.items()})
+    assert all(0 < (driver.params[name] - params[name]).abs().max() < 1 for name in params)

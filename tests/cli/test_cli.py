@@ -212,3 +212,17 @@ def test_check_finds_a_correction_that_is_wrong(run):
     with mock.patch.dict(noise_variance.__globals__, coefficients=lambda x: {x.graph.grad.node: 1}):
         status, out, _ = run("check", f"{RULES}:adabelief")
     assert status == 1 and "FAIL  noise correction" in out and "0.81" in out
+
+
+def test_budget_lists_each_mechanism(capsys):
+    numbers = ["--records", "2000", "--batch-size", "100", "--epsilon", "6", "--delta", "1e-5"]
+    assert (
+        main(["budget", *numbers, "--epochs", "2", "--max-bands", "4", "--parameters", "1e6"]) == 0
+    )
+    rows = {row[0]: row[1:] for row in map(str.split, capsys.readouterr().out.splitlines()) if row}
+    sizes = {"records": 2000, "batch_size": 100, "steps": 40, "epsilon": 6, "delta": 1e-5}
+    for name, noise in (("None", None), ("blt(2)", oc.privacy.blt(2))):
+        plan = oc.privacy.plan(**sizes, noise=noise)
+        assert rows[name][:2] == [f"{plan.noise_multiplier:.4g}", f"{plan.error:.4g}"]
+    assert rows["banded(4)"][3:] == ["3", "copies", "(12.0", "MB)"] and "banded(8)" not in rows
+    assert main(["budget", *numbers, "--steps", "0"]) == 2 and "steps" in capsys.readouterr().err

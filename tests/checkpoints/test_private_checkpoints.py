@@ -314,7 +314,7 @@ def fixture_runs():
             yield f"{front.__name__} {noise}", private(front, noise, oc.optimizers.adamw, TINY)
 
 
-def test_format_2_still_opens():
+def test_format_2_still_opens(fine_grid):
     fixture = torch.load(FIXTURE, weights_only=True)
     for name, driver in fixture_runs():
         saved, params, taken, final = fixture[name]

@@ -45,6 +45,7 @@ def inverse(noise, steps):
         "banded": np.array([1, 1 / 2, 3 / 8, 5 / 16]) / math.sqrt(1 + 1 / 4 + 9 / 64 + 25 / 256),
         "own bands": np.array([2, -1]) / math.sqrt(5),
         "lambda_cgd": 0.7 ** np.arange(steps),
+        "blt": [1, *(0.375 * 0.5**lag + 0.125 * 0.9375**lag for lag in range(steps - 1))],
     }[noise]
     return np.linalg.inv(sum(c * np.eye(steps, k=-lag) for lag, c in enumerate(column)))
 
@@ -60,9 +61,9 @@ def test_the_noise_has_the_covariance_of_the_plan(front, noise):
     assert abs(np.corrcoef(rows[:, :50_000].ravel(), rows[:, 50_000:].ravel())[0, 1]) < 0.01
 
 
-@pytest.mark.parametrize("noise", ["banded", "own bands", "lambda_cgd"])
+@pytest.mark.parametrize("noise", ["banded", "own bands", "lambda_cgd", "blt"])
 @pytest.mark.parametrize("dtypes", [(torch.float64, None), (torch.float32, torch.bfloat16)])
-def test_correlated_noise_is_the_fresh_noise_times_the_inverse(noise, dtypes):
+def test_correlated_noise_is_the_fresh_noise_times_the_inverse(noise, dtypes, fine_grid):
     drivers = [
         private(InPlace, kind, dtype=dtypes[0], state_dtype=dtypes[1])
         for kind in ("independent", noise)
@@ -119,7 +120,12 @@ def test_a_users_pass_and_a_rule_that_hands_g_on_see_noise_too():
 
 @pytest.mark.parametrize(
     "noise, backend",
-    [("banded", "inductor"), ("lambda_cgd", "inductor"), ("banded", "torch.compile")],
+    [
+        ("banded", "inductor"),
+        ("lambda_cgd", "inductor"),
+        ("blt", "inductor"),
+        ("banded", "torch.compile"),
+    ],
 )
 def test_the_back_ends_agree_and_no_step_compiles_again(noise, backend, compiles):
     shapes, options = SMALL | {"long": (70_001,)}, {"update_rms_clip": 0.5, "relative_floor": 1.0}

@@ -13,7 +13,7 @@ from expecttest import assert_expected_inline
 import opake_compile as oc
 from helpers import CORRECTED, EAGER, Functional, close, noised, sigma_at, tensors, train
 from opake_compile.graph import marks
-from opake_compile.graph.spec import Noise, spec_of
+from opake_compile.graph.spec import NoiseForm, spec_of
 from opake_compile.passes import PASSES
 from opake_compile.passes.paired_stream import SQUARES
 from opake_compile.report.graphs import describe_graph
@@ -71,7 +71,7 @@ update <- -lr*u""",
 
 def test_snapshot_of_private_noise():
     assert_expected_inline(
-        changes("private_noise", small(), noise=Noise(kept=2)),
+        changes("private_noise", small(), noise=NoiseForm(kept=2)),
         """\
 - nu' = beta*nu + (1 - beta)*square(g)
 - u = direction(g / sqrt(v))

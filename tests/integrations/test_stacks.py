@@ -7,6 +7,7 @@ import opake.optimizers
 import peft
 import pytest
 import torch
+import transformers
 from opake.dpftrl.noise import blt_strategy, mf_gaussian_noise
 from opake.dpsgd.clipping import clipped_grad
 from opake.random import key
@@ -14,9 +15,44 @@ from torch.utils.data import DataLoader
 
 import digits
 import opake_compile as oc
-import with_lightning
-import with_trainer
 from helpers import FRONTS, Functional, clone, close, differ, same
+
+
+def make_trainer(folder, **settings):
+    transformers.set_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    lines = tokenizer([f"{a} plus {b} makes {a + b}." for a in range(6) for b in range(6)])
+    data = [{"input_ids": ids, "labels": ids} for ids in lines.input_ids]
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, fan_in_fan_out=True))
+
+    optimizer = oc.compile(oc.optimizers.schedule_free(oc.optimizers.adamw(lr=0.01)), model)
+
+    defaults = {"max_steps": 12, "save_steps": 6, "eval_steps": 6, "eval_strategy": "steps"}
+    arguments = transformers.TrainingArguments(
+        folder, lr_scheduler_type="constant_with_warmup", warmup_steps=2, **defaults | settings
+    )
+    return transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=data[4:],
+        eval_dataset=data[:4],
+        optimizers=(optimizer, None),
+        callbacks=[oc.trainer_callback()],  # saves the average x, and not the working point y
+    )
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = digits.network()
+
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        optimizer = oc.optim.AdamW(self.parameters(), lr=0.02, update_rms_clip=1.0)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
 def test_trainer_evaluates_and_saves_x_and_resumes(tmp_path):
@@ -27,9 +63,7 @@ def test_trainer_evaluates_and_saves_x_and_resumes(tmp_path):
             "eval_steps": 6,
             "per_device_train_batch_size": 2,
         }
-        return with_trainer.make_trainer(
-            str(tmp_path / name), use_cpu=True, disable_tqdm=True, **settings
-        )
+        return make_trainer(str(tmp_path / name), use_cpu=True, disable_tqdm=True, **settings)
 
     def adapter(run):
         return clone(peft.get_peft_model_state_dict(run.model))
@@ -59,7 +93,7 @@ def test_lightning_resumes(tmp_path):
     train, test = digits.load()
 
     def fit(epochs, **more):
-        model = with_lightning.Classifier()
+        model = Classifier()
         trainer = lightning.Trainer(
             max_epochs=epochs,
             accelerator="cpu",
@@ -77,7 +111,7 @@ def test_lightning_resumes(tmp_path):
 
 
 def test_lightning_saves_x_with_the_hooks_of_the_manual(tmp_path):
-    class ScheduleFree(with_lightning.Classifier):
+    class ScheduleFree(Classifier):
         def configure_optimizers(self):
             return oc.compile(
                 oc.optimizers.schedule_free(oc.optimizers.adam(backend="eager")), self

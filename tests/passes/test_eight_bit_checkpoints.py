@@ -31,9 +31,8 @@ from helpers import (
 )
 from opake_compile.optimizers import adadelta, adafactor, adagrad, adamw
 from private_runs import plan
-from ranks import everyones
+from ranks import everyones, mesh_of, spread, whole
 from test_eight_bit import INT8, ONE, error, floats, held, on_fronts, steady, value
-from test_sharding import mesh_of, spread, whole
 
 FIXTURE = ROOT / "tests/fixtures/format_3.pt"
 
