@@ -1,4 +1,4 @@
-"""A step under `PrivateTrainer` over one under `Trainer`, on the LoRA of examples/with_trainer.py."""
+"""A step of `PrivateTrainer` over one of `Trainer`, on the LoRA of examples/with_trainer.py."""
 
 from __future__ import annotations
 

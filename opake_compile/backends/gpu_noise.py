@@ -125,7 +125,7 @@ def normals_at(key, leaf, substream, start, count, index, WIDE: tl.constexpr):
     pair = row % (ROWS // 2)
     {_ALL} = chacha20(key, counter, leaf, substream)
     if WIDE:
-        first, second = doubles({", ".join(_picked(_WORDS[at : at + 4]) for i in (0, 4, 8, 12))})
+        first, second = doubles({", ".join(_picked(_WORDS[i : i + 4]) for i in (0, 4, 8, 12))})
     else:
         a = {_picked(_WORDS[:8])}
         b = {_picked(_WORDS[8:])}

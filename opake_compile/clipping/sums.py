@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,7 @@ class Sums:
     def start(self, bound: Bound, divisor: float) -> None:
         """Begin from zero."""
         self._held, self.reached, self._divisor = {}, set(), divisor
-        self._bound = bound
+        self._bound, self._is_finite = bound, True
         if self._counts:
             self.tallies.zero_()
 
@@ -67,7 +68,7 @@ class Sums:
                 parts, total = gradients.pop(i).parts, self._flat[i]
                 scales = scales.to(total)
                 if isinstance(parts, Tensor):
-                    rows = parts.reshape(len(scales), -1).nan_to_num(0, 0, 0)
+                    rows = self._finite(parts.reshape(len(scales), -1))
                     total.addmv_(rows.T, scales, beta=self._keeps(i))
                 else:
                     self._held.setdefault(i, []).extend((part, scales) for part in parts)
@@ -77,6 +78,7 @@ class Sums:
         device = self.buffers[0].device
         squares = torch.stack([each.squares.to(device) for each in gradients.values()])
         whole, bounds = squares.sum(0), self._bound.parts
+        self._is_finite &= whole.is_cpu and bool(np.isfinite(whole.numpy()).all())
         if not self._bound.per_layer:
             if self._counts:
                 self._count(whole > bounds[0] ** 2, whole)
@@ -123,11 +125,11 @@ class Sums:
         if parts[0].is_lookup:
             indices = torch.cat([left.flatten() for left in lefts])
             total = total if self._keeps(i) else total.zero_()
-            total.index_add_(0, indices, _rows(rights, scales))
+            total.index_add_(0, indices, self._rows(rights, scales))
         elif lefts[0].shape[2] < rights[0].shape[2]:
-            total.addmm_(_rows(lefts, scales).T, _rows(rights), beta=self._keeps(i))
+            total.addmm_(self._rows(lefts, scales).T, self._rows(rights), beta=self._keeps(i))
         else:
-            total.addmm_(_rows(lefts).T, _rows(rights, scales), beta=self._keeps(i))
+            total.addmm_(self._rows(lefts).T, self._rows(rights, scales), beta=self._keeps(i))
 
     def finish(self) -> None:
         """Complete the sums, with zeros for a parameter that no record reached."""
@@ -136,12 +138,13 @@ class Sums:
             if i not in self.reached:
                 total.zero_()
 
+    def _rows(self, factors: Sequence[Tensor], scales: Sequence[Tensor] = ()) -> Tensor:
+        """All records' rows as one matrix."""
+        if scales:
+            factors = [factor * scale for factor, scale in zip(factors, scales, strict=True)]
+        rows = [factor.flatten(0, 1) for factor in factors]
+        return self._finite(torch.cat(rows) if len(rows) > 1 else rows[0])
 
-def _rows(factors: Sequence[Tensor], scales: Sequence[Tensor] = ()) -> Tensor:
-    """All records' rows as one matrix, and finite, since a scale of 0 leaves a NaN as it is."""
-    if scales:
-        factors = [factor * scale for factor, scale in zip(factors, scales, strict=True)]
-    if len(factors) > 1:
-        return torch.cat([factor.flatten(0, 1) for factor in factors]).nan_to_num_(0, 0, 0)
-    clean = factors[0].nan_to_num_(0, 0, 0) if scales else factors[0].nan_to_num(0, 0, 0)
-    return clean.flatten(0, 1)
+    def _finite(self, rows: Tensor) -> Tensor:
+        """A scale of 0 leaves a NaN as it is. On a CPU, finite norms spare this copy."""
+        return rows if self._is_finite else rows.nan_to_num(0, 0, 0)
