@@ -155,6 +155,7 @@ class Private(pl.Callback):  # type: ignore[misc]
                 "several rules, use oc.by_label."
             )
         self._run.check_new(module, trainer.ckpt_path is not None)
+        self._run.epoch(records, batch_size)  # Lightning would take its error for no length
         steps = trainer.estimated_stepping_batches
         refuse(
             {"max_epochs=-1": (not 0 < steps < math.inf, "a plan needs max_epochs or max_steps")}

@@ -114,6 +114,33 @@ def outside_torch_compile(function: _Function) -> _Function:
     return cast(_Function, wrapper)
 
 
+_GLOBAL_HOOKS = [
+    _private(f"torch.optim.optimizer:_global_optimizer_{when}_hooks", True)
+    for when in ("pre", "post")
+]
+_is_profiling = _private("torch.autograd:_profiler_enabled", lambda: True)
+
+
+def optimizer_step(function: _Function) -> _Function:
+    """An optimizer's `step`, outside torch.compile, and in torch's wrapper only if that has work.
+
+    That wrapper runs the hooks and marks the step for the profiler, at a cost of several kernels.
+    """
+    plain = outside_torch_compile(function)
+    hooked = torch.optim.Optimizer.profile_hook_step(plain)
+
+    @functools.wraps(function)
+    def step(self: torch.optim.Optimizer, *args: object, **kwargs: object) -> object:
+        has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        is_watched = (
+            has_hooks or any(_GLOBAL_HOOKS) or torch.compiler.is_compiling() or _is_profiling()
+        )
+        return (hooked if is_watched else plain)(self, *args, **kwargs)
+
+    vars(step)["hooked"] = True
+    return cast(_Function, step)
+
+
 def without_dynamo(method: _Function) -> _Function:
     """One of torch's own methods, less the wrapper that imports Dynamo only to turn it off."""
     wrapper_file = getattr(method, "__code__", without_dynamo.__code__).co_filename

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from opake_compile.passes.factor_gradients import Term, TermKind
 
+_MATMULS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 _FLOPS_FOR_A_FLOAT = 64  # what a matmul does while one element is written and read again
 
 
@@ -47,17 +47,18 @@ def most_rows_for_gram(terms: Sequence[Term]) -> int:
     return m * n // max(m + n, 1)
 
 
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Without TF32 or bfloat16 inside float32 matmuls, whose rounding the margin does not cover."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    reduced = [(b, p) for b in backends if (p := b.fp32_precision) not in ("none", "ieee")]
-    try:
-        for backend, _ in reduced:
+class FullPrecision:
+    """No TF32 or bfloat16 inside float32 matmuls, whose rounding the margin does not cover."""
+
+    def __enter__(self) -> None:
+        self._reduced = [
+            (b, p) for b in _MATMULS if (p := b.fp32_precision) not in ("none", "ieee")
+        ]
+        for backend, _ in self._reduced:
             backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, precision in reduced:
+
+    def __exit__(self, *_: object) -> None:
+        for backend, precision in self._reduced:
             backend.fp32_precision = precision
 
 
@@ -154,7 +155,7 @@ def _squares(parts: list[Factors], matrix: Sequence[int]) -> Tensor:
     """‖Σ aᵢbᵢᵀ‖² = Σᵢⱼ (aᵢ·aⱼ)(bᵢ·bⱼ), with a margin for what rounding hides where rows cancel."""
     left, right = parts[0]
     if len(parts) == 1 and right.shape[1] == 1 and not parts[0].is_lookup:
-        return left.square().sum((1, 2)).mul_(right.square().sum((1, 2)))
+        return torch.linalg.vecdot(left, left).mul_(torch.linalg.vecdot(right, right)).squeeze(1)
     squares, lengths = [], []
     for part in parts:
         a, b = part

@@ -87,7 +87,8 @@ def make_private(
     if opt.labelling is not None and params is not None:
         raise ConfigurationError("by_label makes the parameter groups itself. Drop params=.")
     groups = models.parameter_groups(bare, params)
-    trained = {name: p for group in groups for name, p in group["params"] if p.requires_grad}
+    named = (zip(group["param_names"], group["params"], strict=True) for group in groups)
+    trained = {name: param for pairs in named for name, param in pairs if param.requires_grad}
     bound = Bound(max_grad_norm, clipping)
     bound.check(len(trained))
     if not isinstance(metrics, bool):

@@ -97,7 +97,8 @@ def parameter_groups(model: nn.Module, params: Iterable[Any] | None) -> list[dic
         if not own.keys() <= names.keys():
             raise ConfigurationError("params= holds something that is no parameter of the model.")
         found.update(own)
-        result.append(group | {"params": [(names[param], param) for param in own]})
+        named = {"params": list(own), "param_names": [names[param] for param in own]}
+        result.append(group | named)
     for name, param in trained.items():
         if param not in found:
             raise ConfigurationError(

@@ -41,6 +41,13 @@ NEW_LOOP = """
 """
 
 
+def _finite_mean(losses: Tensor) -> Tensor:
+    mean = losses.mean() if len(losses) else losses.sum()
+    if mean.is_cpu and np.isfinite(mean.float().numpy()):  # on a device, this would wait
+        return mean
+    return losses.nan_to_num(nan, nan, nan).nanmean() if len(losses) else mean
+
+
 class PrivateOptimizer(CompiledOptimizer):
     """Clips each record's gradient, sums over the records and ranks, and takes the private step."""
 
@@ -116,7 +123,7 @@ class PrivateOptimizer(CompiledOptimizer):
         """Refused, since the loader has the batches."""
         raise ConfigurationError("Take the batches from the loader that make_private gave.")
 
-    @_torch.outside_torch_compile
+    @_torch.optimizer_step
     def step(self, batch: Any = None, **others: Any) -> Tensor:  # type: ignore[override]
         """Take a private step on the loader's next batch.
 
@@ -152,7 +159,7 @@ class PrivateOptimizer(CompiledOptimizer):
         self._run.hand_over()
         sensitivity = private.Sensitivity(self._run, max_norm, is_ours=True)
         self._step(gradients.Streams(grads, None, None), sensitivity, commit)
-        return losses.nan_to_num(nan, nan, nan).nanmean() if len(losses) else losses.sum()
+        return _finite_mean(losses)
 
     def _clip(self, batch: loader.Batch) -> tuple[Sums, Tensor]:
         """This rank's sums, and its records' losses."""

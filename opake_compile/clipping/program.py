@@ -88,7 +88,7 @@ def _measurer(
     terms = [term._replace(operands=()) for term in terms]
 
     def measure(*operands: Tensor) -> Gradients:
-        with vmap.SuspendVmap() as outside, factors.full_precision():
+        with vmap.SuspendVmap() as outside, factors.FullPrecision():
             values = map(outside.stacked, operands)
             filled = [
                 term._replace(operands=tuple(next(values) for _ in range(count)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opake_compile import _torch
 from opake_compile.clipping.bound import NORMALIZE, STABILITY, Bound
-from opake_compile.clipping.factors import Factors, Gradients, full_precision
+from opake_compile.clipping.factors import Factors, FullPrecision, Gradients
 
 _ALIGNMENT = 16
 
@@ -63,7 +63,7 @@ class Sums:
         """
         if not gradients:
             return
-        with full_precision(), _torch.without_autocast():
+        with FullPrecision(), _torch.without_autocast():
             for i, scales in zip(list(gradients), self._scales(gradients), strict=True):
                 parts, total = gradients.pop(i).parts, self._flat[i]
                 scales = scales.to(total)
@@ -110,7 +110,7 @@ class Sums:
 
     def flush(self) -> None:
         """Multiply out the factors that are waiting, in one matmul for each weight."""
-        with full_precision(), _torch.without_autocast():
+        with FullPrecision(), _torch.without_autocast():
             while self._held:
                 i, held = self._held.popitem()
                 for is_lookup in (False, True):

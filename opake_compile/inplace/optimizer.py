@@ -63,7 +63,7 @@ class CompiledOptimizer(GroupedOptimizer):
         state = {param: checkpoints.copied(own) for param, own in self.state.items()}
         return super().__getstate__() | {"state": collections.defaultdict(dict, state)}
 
-    @_torch.outside_torch_compile
+    @_torch.optimizer_step
     def step(
         self,
         closure: Callable[[], Any] | None = None,

@@ -231,7 +231,9 @@ class Ledger:
 
     def key(self, step: int, *purpose: object) -> bytes:
         """A secret key for a step's other draws, the same on every rank."""
-        return _derived(self._secret.hex(), "seed", step, *map(repr, purpose))
+        return hashlib.blake2b(
+            repr((step, purpose)).encode(), digest_size=32, key=self._secret
+        ).digest()
 
     def seed(self, step: int, *purpose: object) -> int:
         """63 bits of such a key."""

@@ -125,7 +125,7 @@ def test_a_checkpoint_has_privacy_state_just_if_the_optimizer_does(front):
     with unchanged(plain), refused("private run"):
         plain.load(driver.save())
     versions = [privacy_of(d.save())[0] for d in (plain, driver)]
-    assert [v.get("format", v.get("opake_format")) for v in versions] == [1, 2]
+    assert [v.get("format", v.get("opake_format")) for v in versions] == [1, 4]
 
 
 def test_no_lenient_load_drops_the_privacy_state_or_the_noise():
@@ -240,7 +240,7 @@ def as_of_an_early_release(saved):
 
 
 @on_fronts
-def test_an_early_run_keeps_its_multiplier_and_its_lack_of_a_floor(front):
+def test_an_early_run_keeps_its_multiplier_and_its_lack_of_a_floor(front, fine_grid):
     sizes = {"records": 200, "batch_size": 20, "steps": 8, "delta": 1e-5}
 
     def start(**terms):

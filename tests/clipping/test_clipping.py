@@ -349,7 +349,7 @@ def test_16_bit_passes_give_a_float32_sum_within_the_bound(where, device):
     assert 0.999 < one.double().norm() / BOUND < 1.00001
 
 
-def test_nothing_is_read_back_and_the_sums_have_full_precision():
+def test_nothing_is_read_back_and_the_sums_have_FullPrecision():
     model, batch, clipped = LAYERS["tied"](), (torch.randn(5, 4, 20),), clipper(squares)
     before, torch.backends.cuda.matmul.fp32_precision = (
         torch.backends.cuda.matmul.fp32_precision,

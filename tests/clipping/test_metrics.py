@@ -25,7 +25,7 @@ from clipping_tools import (
     train,
     uncaptured,
 )
-from helpers import through_disk
+from helpers import ROOT, close, through_disk
 from private_runs import NOISES
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss cannot be captured")
@@ -178,3 +178,28 @@ def test_with_a_key_it_says_first_that_the_run_is_not_private():
     optimizer = private()[1]
     assert optimizer.statement().startswith("**This run is not private.**")
     assert "not private" in oc.explain(optimizer).privacy.partition(".")[0]
+
+
+FIXTURE = ROOT / "tests/fixtures/format_4.pt"
+
+
+def fixture_run():
+    units = {"units": [row // 2 for row in range(24)], "rows_per_unit": 2}
+    data = TensorDataset(points()[0].double(), points()[1])
+    return private(
+        mlp().double(), data, size=3, clipping="adaptive", noise=oc.privacy.blt(2), **units
+    )
+
+
+def test_format_4_still_opens():
+    saved, (model, optimizer, loader) = torch.load(FIXTURE, weights_only=True), fixture_run()
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    close((train(model, optimizer, loader), optimizer.metrics()), saved["final"])
+
+
+if __name__ == "__main__":
+    run = fixture_run()
+    train(*run, 3)
+    state = through_disk({"model": run[0].state_dict(), "optimizer": run[1].state_dict()})
+    torch.save(state | {"final": (train(*run), run[1].metrics())}, FIXTURE)

@@ -127,7 +127,7 @@ def test_a_users_pass_and_a_rule_that_hands_g_on_see_noise_too():
         ("banded", "torch.compile"),
     ],
 )
-def test_the_back_ends_agree_and_no_step_compiles_again(noise, backend, compiles):
+def test_the_back_ends_agree_and_no_step_compiles_again(noise, backend, compiles, fine_grid):
     shapes, options = SMALL | {"long": (70_001,)}, {"update_rms_clip": 0.5, "relative_floor": 1.0}
     drivers = [
         private(
@@ -163,7 +163,7 @@ def test_a_step_writes_one_band_and_moves_none():
 
 @on_fronts
 @with_noises
-def test_without_a_key_nothing_repeats(front, noise):
+def test_without_a_key_nothing_repeats(front, noise, fine_grid):
     runs = []
     for _ in range(2):
         torch.manual_seed(0), np.random.seed(0)
@@ -406,7 +406,7 @@ def test_a_pickled_run_goes_on_like_a_checkpoint(front):
 def test_an_interrupted_step_is_counted_and_not_taken_again(front):
     driver = private(front)
     next(batches(driver))
-    interrupt = mock.patch.object(Schedule, "write", side_effect=MemoryError)
+    interrupt = mock.patch.object(Schedule, "_results", side_effect=MemoryError)
     with interrupt, pytest.raises(MemoryError):
         driver.step(clipped(0))
     with refused("interrupted"):

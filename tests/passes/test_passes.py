@@ -76,7 +76,7 @@ def test_snapshot_of_private_noise():
 - nu' = beta*nu + (1 - beta)*square(g)
 - u = direction(g / sqrt(v))
 + n = noise_weight_0*z + noise_weight_1*past_noise_1 + noise_weight_2*past_noise_2
-+ noised_g = g + noise_scale*n
++ noised_g = (floor((g + noise_scale*n)*(1 / grid)) + 0.5)*grid
 + noised_g2 = noised(noised_g)
 + nu' = beta*nu + (1 - beta)*square(noised_g2)
 + u = direction(noised_g2 / sqrt(v))

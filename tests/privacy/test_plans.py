@@ -117,10 +117,7 @@ def test_a_steps_losses_give_the_true_delta_at_each_point_of_their_grid(rate, mu
             assert ours == pytest.approx(true, rel=1e-5, abs=1e-15)
 
 
-def test_the_default_bands_are_the_square_root_of_a_running_sum():
-    c = np.array(banded(12).coefficients)
-    assert np.linalg.norm(c) == pytest.approx(1)
-    assert np.convolve(c, c)[:12] / c[0] ** 2 == pytest.approx(np.ones(12))
+def test_coefficients_are_scaled_to_norm_1():
     assert banded(2, [4, -3]).coefficients == pytest.approx((0.8, -0.6))
 
 

@@ -90,7 +90,7 @@ def test_a_handler_can_save_the_state_of_an_update_that_is_writing(inplace):
     signal.signal(signal.SIGUSR1, lambda *_: saved.update(oc.serialization.state_dict(state)))
 
     def watch(frame, *_):
-        if frame.f_code.co_qualname == "Schedule.write":
+        if frame.f_code.co_qualname == "Schedule._results":
             sys.setprofile(None)
             signal.raise_signal(signal.SIGUSR1)
 

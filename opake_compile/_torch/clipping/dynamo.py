@@ -91,9 +91,9 @@ class Capture(Generic[CompiledLoss]):
         return self._enter(model, record)
 
     def _enter(self, model: Any, record: Any) -> tuple[CompiledLoss, Sequence[Any]]:
+        undo = config._make_closure_patcher(**self._settings)()  # `patch` is five times slower
         try:
-            with config.patch(self._settings):
-                self._compiled(model, record)
+            self._compiled(model, record)
         except _Entered as entered:
             return entered.args[0], entered.args[1]
         except _NotCompiling:
@@ -108,6 +108,8 @@ class Capture(Generic[CompiledLoss]):
                 raise cause from None
             stack = getattr(error, "real_stack", None) or []
             raise NotCaptured.of(cause, "".join(traceback.format_list(stack))) from error
+        finally:
+            undo()
         raise NotCaptured("torch.compile is turned off", lasts=False)
 
     def _backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
