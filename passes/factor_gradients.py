@@ -69,7 +69,12 @@ def factor_gradient(gradient: Node) -> list[Term]:
     return [Term(TermKind.DENSE, (gradient,))]
 
 
-def _shape(node: Any) -> tuple[Any, ...]:
+def _arguments(node: Node) -> list[Any]:
+    """Their types follow from the operation's schema, which the caller knows."""
+    return list(node.args)
+
+
+def _shape(node: Node) -> tuple[Any, ...]:
     return tuple(int(n) if is_concrete_int(n) else n for n in node.meta["val"].shape)
 
 
@@ -86,7 +91,7 @@ def _terms(node: Node) -> list[Term]:
     """None at all if some part has no factors, since then the others would save nothing."""
     if node.op != "call_function" or not all(type(size) is int for size in _shape(node)):
         return []
-    op, args = node.target, list[Any](node.args)
+    op, args = node.target, _arguments(node)
     if op in _SAME_ELEMENTS:
         return _terms(args[0]) if has_the_elements_of(args[0], node) else []
     if op in _SWAPS:
@@ -95,7 +100,7 @@ def _terms(node: Node) -> list[Term]:
         return _ending_in(node)
     terms: list[Term] = []
     while node.target is aten.add.Tensor:  # a loop, since a recurrent layer's sum is long
-        first, second = list[Any](node.args)
+        first, second = _arguments(node)
         is_plain = has_the_elements_of(first, node) and has_the_elements_of(second, node)
         if node.kwargs or not is_plain or not (last := _terms(second)):
             return []
@@ -104,7 +109,7 @@ def _terms(node: Node) -> list[Term]:
 
 
 def _swapped(node: Node, terms: list[Term]) -> list[Term]:
-    source, *axes = list[Any](node.args)
+    source, *axes = _arguments(node)
     shape = _shape(source)
     order = list(range(len(shape)))
     if node.target is aten.permute.default:
@@ -123,17 +128,15 @@ def _swapped(node: Node, terms: list[Term]) -> list[Term]:
 
 def _ending_in(node: Node) -> list[Term]:
     """The term of an operation that ends a weight's backward pass."""
-    op, args, shape = node.target, list[Any](node.args), _shape(node)
+    op, args, shape = node.target, _arguments(node), _shape(node)
     by_rows = (*shape[:1], math.prod(shape[1:]))
     if op is aten.mm.default or (op is aten.bmm.default and shape[0] == 1):
         return [Term(TermKind.PRODUCT, tuple(args), shape[-2:])]
     if op is aten.embedding_dense_backward.default:
         rows, indices, _, padding, by_frequency = args
-        return (
-            []
-            if by_frequency
-            else [Term(TermKind.LOOKUP, (indices, rows), by_rows, False, (padding,))]
-        )
+        if by_frequency:
+            return []
+        return [Term(TermKind.LOOKUP, (indices, rows), by_rows, False, (padding,))]
     if op is operator.getitem and args[0].target is aten.convolution_backward.default:
         grad, image, _, _, stride, padding, dilation, transposed, _, groups, _ = args[0].args
         window = shape[2:], stride, padding, dilation

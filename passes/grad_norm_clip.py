@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import cast
 
 from opake_compile.graph import marks
 from opake_compile.graph.declarations import Option, graph_pass, is_number
@@ -28,7 +28,7 @@ def grad_norm_clip(graph: RuleGraph) -> None:
         return
     refuse_unseen_gradients(graph, "grad_norm_clip")
 
-    def clipped(g: Value) -> Any:
+    def clipped(g: Value) -> Value:
         norm = graph.total(g * g, "the gradient's squares").sqrt()
         bound = graph.scalar("grad_norm_clip")
         factor = (bound / (norm + 1e-6)).clamp_max(1.0)

@@ -42,7 +42,7 @@ def is_gradient(node: Node) -> bool:
     return node.target is marks.noised or source_of(node) is GRAD
 
 
-def coefficients(x: Value) -> dict[Node, Any]:
+def coefficients(x: Value) -> dict[Node, Value | float]:
     """The `a` of each source in a value: a Python number or a graph value. Raises `NotLinear`."""
     terms: dict[Node, dict[Node, _Summand]] = {}
     for node in ancestors([x.node], stop=lambda node: is_noise_free(node) or is_gradient(node)):
@@ -62,7 +62,7 @@ def coefficients(x: Value) -> dict[Node, Any]:
     return {source: term.a for source, term in terms.get(x.node, {}).items()}
 
 
-def _times(a: Any, factor: Any) -> Any:
+def _times(a: Value | float, factor: Value | float) -> Value | float:
     return factor if type(a) is int and a == 1 else a * factor
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from torch.fx import Node
 
@@ -93,22 +93,22 @@ def _track(graph: RuleGraph, moment: Value) -> tuple[Value, Value]:
     return old, new
 
 
-def _is_a_setting(part: Any) -> TypeGuard[Node | float]:
+def _is_a_setting(part: object) -> TypeGuard[Node | float]:
     """Whether a number follows from the hyper-parameters and the step alone."""
-    inputs = (
-        [n for n in ancestors([part]) if n.op == "placeholder"] if isinstance(part, Node) else []
-    )
+    if not isinstance(part, Node):
+        return True
+    inputs = [n for n in ancestors([part]) if n.op == "placeholder"]
     return all(source is STEP or isinstance(source, Hyper) for source in map(source_of, inputs))
 
 
-def _variance(graph: RuleGraph, source: Node, a: Any) -> Any:
+def _variance(graph: RuleGraph, source: Node, a: Value | float) -> Value | float:
     """What one source adds. A rule's own noise is standard, and its scale is part of `a`."""
     if is_gradient(source):
         a = graph.sigma if type(a) is int and abs(a) == 1 else a * graph.sigma
     return a * a
 
 
-def _subtract(graph: RuleGraph, moment: Value, phi: Value, v: Value) -> Any:
+def _subtract(graph: RuleGraph, moment: Value, phi: Value, v: Value) -> Value:
     # An absolute floor is in the gradient's units, which a per-element coefficient leaves.
     absolute = moment.detail("variance_floor") if graph.is_shared(phi.node) else None
     relative = moment.detail("relative_floor")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from opake_compile.graph import marks
 from opake_compile.graph.graph import RuleGraph
@@ -21,8 +20,9 @@ def rms_clip(graph: RuleGraph) -> None:
             graph.replace(direction, functools.partial(_clipped, graph))
 
 
-def _clipped(graph: RuleGraph, u: Value) -> Any:
+def _clipped(graph: RuleGraph, u: Value) -> Value:
     rms = graph.root_mean_square(u, u.detail("name"), clipped=True)
-    factor = 1 / (rms / u.detail("clip")).clamp_min(1.0)
+    bound: Value | float = u.detail("clip")
+    factor = 1 / (rms / bound).clamp_min(1.0)
     rms.node.meta["label"], factor.node.meta["label"] = "rms", "clip_factor"
     return u * factor

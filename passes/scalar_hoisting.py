@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import operator
 from dataclasses import replace
-from typing import Any
 
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
@@ -35,7 +34,7 @@ def scalar_hoisting(graph: RuleGraph) -> None:
             entries[node] = graph.mark(marks.scalar, Value(graph, node), index=len(entries)).node
         return entries.get(node, node)
 
-    def as_node(arg: Any) -> Any:
+    def as_node(arg: Argument) -> Argument:
         is_literal = type(arg) in (int, float)
         return graph.add(operator.add, (arg, 0), {}, NUMBER).node if is_literal else arg
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import RuleGraph
@@ -43,7 +42,7 @@ def shard_sums(graph: RuleGraph) -> None:
             graph.replace(value, functools.partial(_across_shards, graph, dims, keepdim))
 
 
-def _across_shards(graph: RuleGraph, dims: list[int], keepdim: bool, reduced: Value) -> Any:
+def _across_shards(graph: RuleGraph, dims: list[int], keepdim: bool, reduced: Value) -> Value:
     name, x = ops.op_name(reduced.node), reduced.operand
     axes = tuple(a for dim, a in enumerate(x.spec.axes or ()) if dim in dims and a is not None)
     x = x.to(graph.target.dtype)

@@ -128,8 +128,10 @@ def _load(text: str) -> ctypes.CDLL:
     return cpp_build.load(text, " -fschedule-insns" * (_LOAD_BYTES in text))
 
 
-def _function(library: ctypes.CDLL, name: str, *argtypes: Any) -> Any:
-    function = getattr(library, name)
+def _function(
+    library: ctypes.CDLL, name: str, *argtypes: type[ctypes.c_void_p | ctypes.c_int]
+) -> Callable[..., bytes | None]:
+    function = library[name]
     function.argtypes, function.restype = argtypes, ctypes.c_char_p
     return function
 
@@ -151,7 +153,7 @@ def table_launch(table: Table, code: Code, chunks: list[Chunk], addresses: Tenso
     header = np.array([rows.ctypes.data, addresses.data_ptr(), *rows.shape, each], np.int64)
     most, address = max(1, min(len(rows), sum(lengths) // _WORTH_A_THREAD)), header.ctypes.data
 
-    def launch(_: Sequence[int], keep: Any = (rows, header, addresses)) -> None:
+    def launch(_: Sequence[int], keep: object = (rows, header, addresses)) -> None:
         threads = min(most, torch.get_num_threads())
         if error := run(address, threads, _SCRATCH.address(threads * each) if each else None):
             _raise(error)
@@ -159,7 +161,7 @@ def table_launch(table: Table, code: Code, chunks: list[Chunk], addresses: Tenso
     return launch
 
 
-def library_call(code: Code) -> Callable[[list[Any]], Any]:
+def library_call(code: Code) -> Callable[[list[int | Tensor]], object]:
     """Inductor's own `call`, over kernels that come from our cache and not from Inductor's."""
     kernels, types = _kernels(code)
     entries = [
@@ -183,5 +185,5 @@ def library_call(code: Code) -> Callable[[list[Any]], Any]:
 
     scope: dict[str, Any] = {name: caller(name) for name in types} | {"__name__": "stage"}
     exec(compile(code.wrapper.rest, "<Inductor's module>", "exec"), scope)
-    call: Callable[[list[Any]], Any] = scope["call"]
+    call: Callable[[list[int | Tensor]], object] = scope["call"]
     return call

@@ -83,8 +83,9 @@ def table_launch(table: Table, code: Code, chunks: list[Chunk], addresses: Tenso
     return launch
 
 
-def library_call(code: Code) -> Callable[[list[Any]], Any]:
+def library_call(code: Code) -> Callable[[list[int | Tensor]], object]:
     """Inductor's own `call`, which launches its kernels itself."""
     text = code.wrapper.source
-    call: Callable[[list[Any]], Any] = load(text, str(cache.path_for(text, ".py")))["call"]
+    module = load(text, str(cache.path_for(text, ".py")))
+    call: Callable[[list[int | Tensor]], object] = module["call"]
     return call

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import Any
 
 import torch
 
@@ -46,7 +45,7 @@ class TritonKernel:
     def __init__(self, code: Code, call: Call) -> None:
         name, text, operands = call.kernel, code.wrapper.kernels[call.kernel], code.kernel.operands
         body = ast.parse(text).body
-        function: Any = next(s for s in body if getattr(s, "name", None) == name)
+        function = next(s for s in body if isinstance(s, ast.FunctionDef) and s.name == name)
         self.function, self.text = function, text
         self.head = [ast.unparse(s) for s in body if s is not function and type(s) is not ast.Expr]
         signature = ast.literal_eval(re.findall(r"'signature': (\{.*?\})", text)[0])
@@ -91,7 +90,7 @@ class _ForOneRow(ast.NodeTransformer):
     def __init__(self, noise: dict[str, bool], run: str | None) -> None:
         self.noise, self.run = noise, run
 
-    def visit_Call(self, node: ast.Call) -> Any:
+    def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         if ast.unparse(node.func) == "tl.program_id":
             return ast.Name("block")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,19 @@ from opake_compile.backends.lowering import Code, code_for, is_for_one_shape
 from opake_compile.backends.rows import Chunk, chunks_of
 from opake_compile.backends.table import KernelListing, Launch, Table
 from opake_compile.compiler.kernels import LENGTH
+
+
+class _Driver(Protocol):
+    """What the modules `cpu` and `gpu` both have."""
+
+    LANGUAGE: str
+
+    def source(self, code: Code) -> str: ...
+    def launches(self, code: Code) -> int: ...
+    def table_launch(
+        self, table: Table, code: Code, chunks: list[Chunk], addresses: Tensor
+    ) -> Launch: ...
+    def library_call(self, code: Code) -> Callable[[list[int | Tensor]], object]: ...
 
 
 def code_device(device: torch.device) -> torch.device:
@@ -36,9 +49,10 @@ class Assignment:
         self.table, kernel, device = table, table.kernel, code_device(table.device)
         if device.type not in ("cpu", "cuda"):
             raise NotImplementedError(f"there is no driver for {device.type} devices")
-        self.driver: Any = cpu if device.type == "cpu" else gpu
+        self.driver: _Driver = cpu
         if device.type == "cuda":
             gpu.require_triton()
+            self.driver = gpu
         self.tables: dict[Code, list[Chunk]] = {}
         self.libraries: dict[Code, list[int]] = {}
         self.empty: list[int] = []
@@ -110,7 +124,7 @@ class Assignment:
         return result + [per_leaf.launch(table, bodies)] * bool(bodies)
 
 
-def _through_wrapper(code: Code, call: Callable[[list[Any]], Any]) -> per_leaf.Body:
+def _through_wrapper(code: Code, call: Callable[[list[int | Tensor]], object]) -> per_leaf.Body:
     def body(operands: list[Tensor], sizes: dict[str, int]) -> None:
         # Inductor's own Triton launcher takes every address to be a multiple of 16.
         given = [t.clone() if t.is_cuda and t.data_ptr() % 16 else t for t in operands]

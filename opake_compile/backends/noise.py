@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +41,7 @@ def words(key: bytes, leaf: int, substream: int, first: int, tiles: int) -> np.n
     return np.frombuffer(data, "<i4").reshape(tiles, 16, 16).transpose(2, 0, 1)
 
 
-def box_muller(offset: Any, negative: Any, angle: Any) -> np.ndarray:
+def box_muller(offset: np.ndarray, negative: np.ndarray, angle: np.ndarray) -> np.ndarray:
     """The first normals of some pairs, and then the second ones."""
     whole = (offset < 0).astype(offset.dtype)
     uniform = whole + offset

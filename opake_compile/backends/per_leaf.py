@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,16 +11,13 @@ from torch import Tensor
 from opake_compile.backends.table import Launch, Table
 from opake_compile.compiler.kernels import Kernel, Sizes
 
-Body = Callable[[list[Tensor], Sizes], Any]
+Body = Callable[[list[Tensor], Sizes], None]
 """Computes a kernel's results from its operands, and stores them."""
 
 
 def _operands(table: Table, leaf: int, count: int | None = None) -> list[Tensor]:
-    sizes, pairs = (
-        table.sizes[leaf],
-        zip(table.kernel.operands[:count], table.columns, strict=False),
-    )
-    order = table.orders.get(leaf)
+    sizes, order = table.sizes[leaf], table.orders.get(leaf)
+    pairs = zip(table.kernel.operands[:count], table.columns, strict=False)
     return [operand.view(column.tensors[leaf], sizes, order) for operand, column in pairs]
 
 
@@ -55,21 +51,21 @@ def differentiable(table: Table) -> Launch:
 def eager(kernel: Kernel) -> Body:
     """The kernel, with torch's own operations."""
 
-    def body(operands: list[Tensor], _: Any = None) -> None:
+    def body(operands: list[Tensor], _: Sizes | None = None) -> None:
         for value, i in zip(kernel.compute(*operands), kernel.destinations, strict=True):
             operands[i].copy_(value)
 
     return body
 
 
-_COMPILED: dict[Any, Callable[..., Any]] = {}
+_COMPILED: dict[Hashable, Callable[..., Sequence[Tensor] | None]] = {}
 # An older Inductor can move a store ahead of a read of the old value, so it is given no stores.
 _COMPILES_STORES = torch.__version__ >= "2.13"
 
 
 def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None]) -> Body:
     """The kernel under the public `torch.compile`. It runs eagerly once that has failed."""
-    plain: Any = eager(kernel)
+    plain = eager(kernel)
     failed: list[Exception] = []
     is_number = [not operand.dims for operand in kernel.operands]
 
@@ -78,14 +74,18 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
         for value, i in zip(values, kernel.destinations, strict=True):
             vectors[i].copy_(value)
 
-    def stage(*vectors: Tensor) -> Any:
+    def stage(*vectors: Tensor) -> Sequence[Tensor] | None:
         operands = [t[0] if number else t for t, number in zip(vectors, is_number, strict=True)]
         values = kernel.compute(*operands)
-        return store(values, vectors) if _COMPILES_STORES else values
+        if not _COMPILES_STORES:
+            return values
+        store(values, vectors)
+        return None
 
     def body(operands: list[Tensor], sizes: Sizes) -> None:
         if failed or 0 in sizes.values():
-            return plain(operands)  # type: ignore[no-any-return]
+            plain(operands, sizes)
+            return
         # Dynamo stops after 8 variants of one piece of code. It makes one for each pattern of
         # equal sizes and of ones, so each such pattern gets a copy of the code.
         shapes = [1, *(size for operand in operands for size in operand.shape)]
@@ -108,6 +108,6 @@ def through_torch_compile(kernel: Kernel, on_failure: Callable[[Exception], None
                 raise
             failed.append(error)
             on_failure(error)
-            plain(operands)
+            plain(operands, sizes)
 
     return body

@@ -52,7 +52,8 @@ class Wrapper:
                     self.kernels[name] = str(text)
                 case _:
                     self.rest.body.append(statement)
-        call: Any = next(n for n in ast.walk(ast.parse(source)) if getattr(n, "name", 0) == "call")
+        functions = (n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef))
+        call = next(function for function in functions if function.name == "call")
         call.args.args = call.args.args[-1:]  # it may be a method
         self._call = compile(ast.Module([call], []), "<Inductor's call>", "exec")
 
@@ -73,10 +74,12 @@ class Wrapper:
             used += size + -size % _ALIGNMENT
             return Buffer(None, start, dtype.itemsize)
 
-        def reinterpret(buffer: Buffer, shape: Any, strides: Any, offset: int) -> Buffer:
+        def reinterpret(
+            buffer: Buffer, shape: Sequence[int], strides: Sequence[int], offset: int
+        ) -> Buffer:
             return buffer._replace(offset=buffer.offset + offset * buffer.itemsize)
 
-        def record(name: str, *args: Any, stream: Any = None) -> None:
+        def record(name: str, *args: Buffer | int, stream: object = None) -> None:
             if not all(isinstance(arg, (Buffer, int)) for arg in args):
                 raise TypeError
             calls.append(Call(name, args))

@@ -10,8 +10,11 @@ import torch
 
 import opake_compile as oc
 from opake_compile.cli import inputs
+from opake_compile.cli.models import Shapes
+from opake_compile.frontend.functional import State, Transformation
 from opake_compile.graph.equations import Printer
 from opake_compile.graph.graph import RuleGraph
+from opake_compile.inplace.optimizer import CompiledOptimizer
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves
 from opake_compile.tracing.config import GroupValues
@@ -22,7 +25,7 @@ _STEPS, _LAST_STEP, _SIGMA = 8, 1_000_000, 0.5
 Params = dict[str, torch.Tensor]
 
 
-def _random(shapes: Any, seed: int, opt: Any = None) -> Params:
+def _random(shapes: Shapes, seed: int, opt: Transformation | None = None) -> Params:
     generator = torch.Generator().manual_seed(seed)
     lead = opt.config.options.vmap_shape if opt else ()
     return {
@@ -31,7 +34,9 @@ def _random(shapes: Any, seed: int, opt: Any = None) -> Params:
     }
 
 
-def _train(opt: Any, params: Params, steps: range, saved: Any = None) -> Any:
+def _train(
+    opt: Transformation, params: Params, steps: range, saved: dict[str, Any] | None = None
+) -> CompiledOptimizer:
     optimizer = oc.compile(opt, params)
     if saved is not None:
         optimizer.load_state_dict(saved)
@@ -53,7 +58,7 @@ def _agreement(first: Params, second: Params) -> tuple[bool, str]:
     return gap <= 1e-9, detail
 
 
-def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
+def _variance(opt: Transformation, shapes: Shapes) -> tuple[bool, str]:
     """Feed noise to one run and zeros to its twin. The gap in `v` should be `φ`.
 
     Both take one step from the same state, since `φ` counts only the noise of that step.
@@ -69,7 +74,7 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
     programs = engine.leaf_programs(leaves, engine.resolve([opt.config.defaults], 0))
     tracked = {n: s.variance_of for *_, p in programs for n, s in p.slots.items() if s.variance_of}
 
-    def mean(new: Any, name: str) -> float:
+    def mean(new: State, name: str) -> float:
         values = [
             torch.as_tensor(v, dtype=torch.float64).mean()
             for v in new.slots[name].values()
@@ -97,7 +102,11 @@ def _variance(opt: Any, shapes: Any) -> tuple[bool, str]:
 
 
 def _late_branches(
-    compiled: Any, eager: Any, shapes: Any, graphs: list[RuleGraph], hypers: GroupValues
+    compiled: Transformation,
+    eager: Transformation,
+    shapes: Shapes,
+    graphs: list[RuleGraph],
+    hypers: GroupValues,
 ) -> tuple[bool | None, str]:
     """Set the counts forward, to take each side of a test of the step that comes later."""
     firsts = [(graph, first_step(graph, hypers, _LAST_STEP)) for graph in graphs]
@@ -118,7 +127,7 @@ def _late_branches(
     return True, "each side was run"
 
 
-def run(rule: str, options: dict[str, Any]) -> bool:
+def run(rule: str, options: dict[str, object]) -> bool:
     """Print the result of each test, and give whether all passed."""
     opt = inputs.optimizer(rule, options)
     shapes, config = inputs.fitting(opt, _SHAPES), opt.config
@@ -134,10 +143,8 @@ def run(rule: str, options: dict[str, Any]) -> bool:
     results = []
 
     def report(name: str, passed: bool | None, detail: str) -> None:
-        print(
-            f"{'skip' if passed is None else 'ok' if passed else 'FAIL':<5} {name}: {detail}",
-            flush=True,
-        )
+        verdict = "skip" if passed is None else "ok" if passed else "FAIL"
+        print(f"{verdict:<5} {name}: {detail}", flush=True)
         results.append(passed is not False)
 
     unbroken, reference, resumed = (_random(shapes, 0) for _ in range(3))

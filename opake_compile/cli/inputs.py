@@ -5,28 +5,30 @@ from __future__ import annotations
 import ast
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import opake_compile as oc
 from opake_compile.cli.models import MODELS, Shapes
 from opake_compile.errors import UnfitLeaf
+from opake_compile.frontend.functional import Transformation
 from opake_compile.tracing.tracer import trace
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 
 
-def _is_rule(value: Any) -> bool:
+def _is_rule(value: object) -> bool:
     return hasattr(value, "__wrapped__") and hasattr(value, "__signature__")
 
 
-BUILT_IN = {name: value for name, value in vars(oc.optimizers).items() if _is_rule(value)}
+BUILT_IN: dict[str, Callable[..., Transformation]] = {
+    name: value for name, value in vars(oc.optimizers).items() if _is_rule(value)
+}
 
 
-def _factory(name: str) -> Any:
+def _factory(name: str) -> Callable[..., Transformation]:
     file, colon, attribute = name.rpartition(":")
     if not colon:
         if name == "adamax":
@@ -46,7 +48,7 @@ def _factory(name: str) -> Any:
     return rules[attribute]
 
 
-def optimizer(name: str, arguments: dict[str, Any], *positional: Any) -> Any:
+def optimizer(name: str, arguments: dict[str, object], *positional: object) -> Transformation:
     """A rule, called."""
     try:
         return _factory(name)(*positional, **arguments)
@@ -54,7 +56,7 @@ def optimizer(name: str, arguments: dict[str, Any], *positional: Any) -> Any:
         raise oc.ConfigurationError(str(error)) from None
 
 
-def _value(node: ast.expr) -> Any:
+def _value(node: ast.expr) -> object:
     """A literal, a dtype, a bare word or a call of a built-in rule. Nothing is evaluated."""
     if isinstance(node, ast.Call):
         keywords = {str(keyword.arg): _value(keyword.value) for keyword in node.keywords}
@@ -74,7 +76,7 @@ def _value(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
-def options(words: Sequence[str]) -> dict[str, Any]:
+def options(words: Sequence[str]) -> dict[str, object]:
     """The arguments of a rule."""
     result = {}
     for word in words:
@@ -90,7 +92,7 @@ def options(words: Sequence[str]) -> dict[str, Any]:
     return result
 
 
-def fitting(opt: Any, shapes: Shapes) -> Shapes:
+def fitting(opt: Transformation, shapes: Shapes) -> Shapes:
     """The shapes that a rule does not refuse with `oc.require`. It is an error if there is none."""
     config, refusals = opt.config, {}
     hypers, target = config.resolve(config.defaults, 0), config.target()
@@ -104,7 +106,7 @@ def fitting(opt: Any, shapes: Shapes) -> Shapes:
     raise next(iter(refusals.values()))
 
 
-def model(name: str, dtype: str) -> Any:
+def model(name: str, dtype: str) -> torch.nn.Module | list[tuple[str, torch.Tensor]]:
     """A model on the `meta` device. Of a Hugging Face model, only the config is read."""
     if name in MODELS:
         shapes = MODELS[name]().items()
@@ -115,7 +117,9 @@ def model(name: str, dtype: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], None)
         with torch.device("meta"):
-            built = kind(config) if kind else transformers.AutoModel.from_config(config)
+            built: torch.nn.Module = (
+                kind(config) if kind else transformers.AutoModel.from_config(config)
+            )
     except (ImportError, OSError, ValueError) as error:
         raise oc.ConfigurationError(
             f"The model {name!r} is none of {', '.join(MODELS)}, and transformers cannot build "

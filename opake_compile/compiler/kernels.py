@@ -328,7 +328,10 @@ def _output(
 
 
 def _function(
-    module: Callable[..., Any], inputs: list[_Input], outputs: list[_Result], opaque: bool
+    module: Callable[..., Sequence[Tensor]],
+    inputs: list[_Input],
+    outputs: list[_Result],
+    opaque: bool,
 ) -> Callable[..., Sequence[Tensor]]:
     """From a kernel's operands to the values for its destinations."""
     function, in_dims = module, [given.mapped_dim for given in inputs]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any
 
 from opake_compile.compiler.program import size_inputs
 from opake_compile.errors import ConfigurationError, RuleError, UnfitLeaf
@@ -27,7 +26,7 @@ class Probe:
 
     def __init__(self, config: RuleConfig) -> None:
         self.config = config
-        self._graphs: dict[Any, tuple[HostFunction, list[float], set[str]]] = {}
+        self._graphs: dict[tuple[str, Shape], tuple[HostFunction, list[float], set[str]]] = {}
 
     def _honoured(self, hypers: GroupValues, shape: Shape, at_call: bool) -> set[str]:
         key = (repr(hypers.structure), shape)

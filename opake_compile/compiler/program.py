@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -176,15 +176,17 @@ class Program:
         return all(np.all(a == b) for a, b in zip(found, self._expected, strict=True))
 
     def initial(
-        self, name: str, hypers: GroupValues, shape: Shape, param: Callable[[], Any]
-    ) -> Any:
+        self, name: str, hypers: GroupValues, shape: Shape, param: Callable[[], torch.Tensor]
+    ) -> Number:
         """A state's value before the first step: a number, or a tensor made from `param()`."""
-        graph, init = self._starts[name][0], self._starts[name][1].init
+        graph, slot = self._starts[name]
+        init = slot.init
         numbers = hypers.numbers | size_inputs(shape)
         if not isinstance(init, Node):
             return float(init)
         if spec_of(init).host:
-            return HostFunction([init])(numbers)[0]
+            number: Number = HostFunction([init])(numbers)[0]
+            return number
         return _evaluate(graph, init, numbers, param().to(self.target.dtype))
 
 
@@ -237,7 +239,7 @@ def _works_flat(node: Node) -> bool:
 
 def _evaluate(
     graph: RuleGraph, result: Node, numbers: Mapping[Source, Number], param: torch.Tensor
-) -> Any:
+) -> torch.Tensor:
     """Run the part of a graph that makes an initial value. Any other tensor lends only a shape."""
     values: dict[Node, Any] = {}
     for node in ancestors([result], stop=lambda n: spec_of(n).host or n.target in _FROM_THE_HOST):
@@ -258,10 +260,11 @@ def _evaluate(
             call = node.target
             call = getattr(torch.Tensor, call) if isinstance(call, str) else call
             values[node] = call(*args, **kwargs)
-    return values[result]
+    start: torch.Tensor = values[result]
+    return start
 
 
-def _shape_class(shape: Shape, use: ShapeUse) -> Any:
+def _shape_class(shape: Shape, use: ShapeUse) -> Hashable:
     kinds = tuple((min(size, 2), is_window(axis, size)) for axis, size in enumerate(shape))
     return (None, kinds, shape)[use]
 
@@ -273,7 +276,7 @@ class Compiler:
         self.config = config
         declarations = map(declaration_of, (*config.options.passes, *PASSES))
         self._traits = [own.traits for own in declarations if own.traits is not None]
-        self._programs: dict[Any, list[list[Program]]] = {}
+        self._programs: dict[Hashable, list[list[Program]]] = {}
 
     def programs(self, hypers: GroupValues, shape: Shape, target: Target) -> list[Program]:
         """The program of each branch, for a leaf of this shape."""

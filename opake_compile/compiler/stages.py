@@ -6,10 +6,10 @@ import math
 import operator
 import uuid
 from dataclasses import dataclass
-from typing import Any
 
 import torch.fx
 from torch.fx import Node
+from torch.fx.node import Target as FxTarget
 from torch.fx.node import map_arg
 
 from opake_compile.graph import marks, ops
@@ -152,7 +152,7 @@ def _keeps_first_axis(node: Node) -> bool:
     return not has_it or (spec_of(node).axes or ()).count(0) == 1
 
 
-def _spelling(target: Any) -> str:
+def _spelling(target: FxTarget) -> str:
     """A function's name, which is the same in every process unless its code could differ."""
     if isinstance(target, str):
         return target

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 ROOTS = {"signed": 2, "square": 4, "excess": 4}
 """The codes, by the names that they are stored under. "excess" is of a moment over its `φ`."""
@@ -64,13 +65,13 @@ def _in_blocks(x: Tensor, scales: Tensor) -> Tensor:
     return x.reshape(*scales.shape, -1 if scales.numel() else 1)
 
 
-def _levels(scales: Tensor, root: int) -> tuple[Any, Any]:
+def _levels(scales: Tensor, root: int) -> tuple[Tensor | float, Tensor | float]:
     """For each block, its largest code, and how far down its codes are moved."""
     offset = 0.0 if root == 2 else (scales[..., None] > 0).to(scales.dtype) * _LEVELS
     return _LEVELS + offset, offset
 
 
-def _power(x: Any, root: int) -> Any:
+def _power(x: Tensor | float, root: int) -> Tensor | float:
     square = x * x
     return square if root == 2 else square * square
 
@@ -83,11 +84,13 @@ class _Bits(torch.autograd.Function):
         return x.view(dtype)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Tensor, torch.dtype], output: Tensor) -> None:
         ctx.mark_non_differentiable(output)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+    def vmap(
+        info: object, dims: tuple[int, None], x: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, int]:
         return _Bits.apply(x, dtype), dims[0]
 
 

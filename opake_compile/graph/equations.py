@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -139,7 +140,7 @@ class Printer:
         needs = tuple(dict.fromkeys(self._needs))
         return Equation(name, text, needs, line, spec_of(node).host, result)
 
-    def _term(self, arg: Any) -> tuple[str, int]:
+    def _term(self, arg: object) -> tuple[str, int]:
         """The text of an argument, and how tightly it binds."""
         if isinstance(arg, Node):
             if arg not in self.shown:
@@ -154,7 +155,7 @@ class Printer:
         text = "…" if arg is ... else f"{arg:g}" if type(arg) is float else str(arg)
         return text.removeprefix("torch."), 4 if text.startswith("-") else _ATOM
 
-    def _inside(self, arg: Any, strength: int) -> str:
+    def _inside(self, arg: object, strength: int) -> str:
         text, own = self._term(arg)
         return text if own >= strength else f"({text})"
 
@@ -175,7 +176,7 @@ class Printer:
             return f"{self._inside(args[0], _ATOM)}[{index}]", _ATOM
         if node.target is marks.scalar:
             return f"⟨{self._term(args[0])[0]}⟩", _ATOM
-        details: Any = node.kwargs.items()
+        details: Iterable[tuple[str, object]] = node.kwargs.items()
         if node.target is marks.store:
             name = "round_stochastically" if node.kwargs["stochastic"] else name
         elif getattr(node.target, "__module__", "") == marks.__name__:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.fx
 from torch.fx import Node
+from torch.fx.node import Target as FxTarget
 from torch.fx.node import map_arg
 
 from opake_compile.graph import marks, state_names
@@ -137,7 +138,8 @@ class RuleGraph:
         self.constants: list[torch.Tensor] = []
         self.foreign: dict[str, tuple[Any, str | None]] = {}
         self.tests: dict[Node, bool] = {}
-        self._answers, self._asked = answers, dict[Any, bool]()
+        self._answers = answers
+        self._asked: dict[Hashable, bool] = {}
         self.taken: Node | None = None
         self.rings: list[list[str]] = []
         self.own_sums: dict[str, OwnSum] = {}
@@ -205,19 +207,26 @@ class RuleGraph:
         """The standard deviation of the noise in each coordinate of the gradient."""
         return self.input(SIGMA, NUMBER, "σ")
 
-    def add(self, target: Any, args: Any, kwargs: Any, kind: Spec, **meta: Any) -> Value:
+    def add(
+        self,
+        target: FxTarget,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        kind: Spec,
+        **meta: object,
+    ) -> Value:
         """Append a call of a function, or of a method by its name."""
         op = "call_method" if isinstance(target, str) else "call_function"
         node = self.fx.create_node(op, target, unwrap(tuple(args)), unwrap(kwargs))
         node.meta.update(spec=kind, line=self.current_line(), **meta)
         return Value(self, node)
 
-    def record(self, target: Any, *args: Any, **kwargs: Any) -> Any:
+    def record(self, target: FxTarget, *args: object, **kwargs: object) -> Any:
         """Append a call as a rule makes it, and work out the spec of its result."""
         return record(self, target, args, kwargs)
 
     def mark(
-        self, mark: Callable[..., Any], value: Value, kind: Spec | None = None, **details: Any
+        self, mark: Callable[..., object], value: Value, kind: Spec | None = None, **details: object
     ) -> Value:
         """Append one of `marks`. Its result has the spec of `value`, unless `kind` says so."""
         kind = kind or value.spec
@@ -244,10 +253,9 @@ class RuleGraph:
             )
         squares = self.total(value * value, name)
         squares.node.meta["label"] = "squares"
-        result: Value = (squares / count).sqrt()
-        return result
+        return (squares / count).sqrt()
 
-    def declare(self, name: str, kind: Spec, init: Any, **details: Any) -> Value:
+    def declare(self, name: str, kind: Spec, init: Value | Node | float, **details: Any) -> Value:
         """Add a piece of state, and give last step's value."""
         if name in self.slots or name in (state_names.STEP, state_names.TRAIN_PARAM):
             raise rule_error(f"The state name {name!r} is taken. Choose another.", self.line)
@@ -313,7 +321,7 @@ class RuleGraph:
         while self.frames:
             self.label_from(self.frames.popitem()[1])
 
-    def find(self, mark: Callable[..., Any]) -> list[Value]:
+    def find(self, mark: Callable[..., object]) -> list[Value]:
         """Every use of a mark, also those whose result the rule drops."""
         return [Value(self, node) for node in self.fx.nodes if node.target is mark]
 

@@ -35,11 +35,15 @@ OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", *C
 _ARITHMETIC = frozenset(OPERATORS).difference(COMPARISONS)
 
 
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    return np.where(condition, a, b) if type(condition) is np.ndarray else a if condition else b
+def _where(
+    condition: float | np.ndarray, a: float | np.ndarray, b: float | np.ndarray
+) -> float | np.ndarray:
+    if type(condition) is np.ndarray:
+        return np.where(condition, a, b)
+    return a if condition else b
 
 
-OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+OPS: dict[str, tuple[Callable[..., float | np.ndarray], Callable[..., torch.Tensor]]] = {
     **{name: (getattr(np, name), getattr(torch, name)) for name in _SAME_NAME.split()},
     **{name: (getattr(operator, name),) * 2 for name in OPERATORS},
     **{name: (getattr(np, full), getattr(torch, full)) for name, full in LOGIC.items()},
@@ -57,8 +61,7 @@ def apply(name: str, args: Sequence[Any]) -> Number:
         with np.errstate(all="ignore"):
             return np.float64(on_floats(*map(np.float64, args)))
     device = next((t.device for t in tensors if not t.is_cpu), tensors[0].device)
-    result: torch.Tensor = on_tensors(*(as_tensor(arg, torch.float64, device) for arg in args))
-    return result.double()
+    return on_tensors(*(as_tensor(arg, torch.float64, device) for arg in args)).double()
 
 
 def as_tensor(number: Numbers, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -94,16 +97,18 @@ class HostFunction:
         self.sources: frozenset[Source] = frozenset(source for _, source in self._inputs)
         self._straight = self._straight_line()
 
-    def _straight_line(self) -> Callable[[list[Any]], list[Any]]:
+    def _straight_line(self) -> Callable[[list[Numbers]], list[Numbers]]:
         """The steps as one function for NumPy's values, since a loop costs more than they do."""
         names = ", ".join(f"c{i}" for i in range(len(self._cells)))
-        lines, scope = [f"[{names}] = cells"], dict[str, Any](real=np.float64)
+        lines = [f"[{names}] = cells"]
+        scope: dict[str, Any] = {"real": np.float64}
         for i, name, function, args in self._steps:
-            scope[f"f{i}"], call = function, f"f{i}({', '.join(f'c{arg}' for arg in args)})"
+            scope[f"f{i}"] = function
+            call = f"f{i}({', '.join(f'c{arg}' for arg in args)})"
             lines.append(f"c{i} = {call if name in _ARITHMETIC else f'real({call})'}")
         lines.append(f"return [{', '.join(f'c{i}' for i in self._results)}]")
         exec("def run(cells):\n    " + "\n    ".join(lines), scope)
-        run: Callable[[list[Any]], list[Any]] = np.errstate(all="ignore")(scope.pop("run"))
+        run: Callable[[list[Numbers]], list[Numbers]] = np.errstate(all="ignore")(scope.pop("run"))
         return run
 
     def __call__(self, inputs: Mapping[Source, Numbers]) -> list[Any]:

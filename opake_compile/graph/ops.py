@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Target as FxTarget
 
 from opake_compile.graph.spec import Axes, Spec
 
@@ -31,7 +32,7 @@ _ELEMENTWISE = CASTS | LIKES | {"truediv", "floordiv", "mod", "and_", "or_", "xo
 _ELEMENTWISE |= {"detach", "square", "load", "store", "scalar", "integer", "decode", "encode"}
 
 
-def op_name(target: Any) -> str:
+def op_name(target: Node | FxTarget) -> str:
     """The name of a function or method, or of the one that a node calls."""
     target = target.target if isinstance(target, Node) else target
     return target if isinstance(target, str) else str(target.__name__)
@@ -75,7 +76,7 @@ def broadcast_axes(operands: Sequence[Axes | None]) -> Axes | None:
 
 def reduction(
     name: str, rank: int, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[int], bool, Any]:
+) -> tuple[list[int], bool, object]:
     """The dimensions, `keepdim` and norm order of a call to one of `REDUCTIONS`."""
     names = ("p", "dim", "keepdim") if "norm" in name else ("dim", "keepdim")
     given = dict(zip(names, args[1:], strict=False)) | dict(kwargs)
@@ -107,7 +108,7 @@ def result_axes(
     return None
 
 
-def _indexed_axes(axes: Axes, index: tuple[Any, ...]) -> Axes | None:
+def _indexed_axes(axes: Axes, index: tuple[object, ...]) -> Axes | None:
     rest = list(axes)
     result: list[int | None] = []
     for i, item in enumerate(index):

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.node import map_aggregate
+from torch.fx.node import Target as FxTarget
 
 from opake_compile.graph import host, marks, ops
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.sources import Constant
 from opake_compile.graph.spec import ShapeUse, Spec
 from opake_compile.graph.spellings import SPELLINGS
-from opake_compile.graph.value import Recorder, Value, values_in
+from opake_compile.graph.value import Nest, Recorder, Value, map_nest, values_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -28,7 +29,7 @@ _ARGUMENTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _ABOUT_DTYPES = {"is_floating_point", "is_complex", "result_type", "element_size", "type"}
 
 
-def as_operand(graph: Recorder, arg: Any) -> Any:
+def as_operand(graph: Recorder, arg: object) -> object:
     """Make an input of a tensor that the rule made or closed over, and a float of NumPy's."""
     if isinstance(arg, torch.Tensor):
         dtype = graph.target.dtype if arg.is_floating_point() else arg.dtype
@@ -42,7 +43,7 @@ def as_operand(graph: Recorder, arg: Any) -> Any:
     return arg
 
 
-def record(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
+def record(graph: Recorder, target: FxTarget, args: Args, kwargs: Kwargs) -> object:
     """Add a call of a function, or of a method by its name."""
     name = ops.op_name(target)
     is_operator = getattr(operator, name, None) is target
@@ -52,10 +53,10 @@ def record(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
             f"A rule cannot change a tensor in place. Use {name.rstrip('_')} and keep its result; "
             "state.write stores a value for the next step."
         )
-    args = tuple(map_aggregate(args, lambda arg: as_operand(graph, arg)))
-    kwargs = {k: map_aggregate(v, lambda arg: as_operand(graph, arg)) for k, v in kwargs.items()}
+    args = tuple(map_nest(args, lambda arg: as_operand(graph, arg)))
+    kwargs = {k: map_nest(v, lambda arg: as_operand(graph, arg)) for k, v in kwargs.items()}
     kwargs.pop("device", None)
-    map_aggregate((args, kwargs), lambda arg: _refuse_objects(name, arg))
+    map_nest((args, kwargs), lambda arg: _refuse_objects(name, arg))
     if name.startswith("as_strided"):
         raise rule_error(
             f"A rule cannot call {name}: the compiler chooses where its values lie in memory. "
@@ -95,7 +96,7 @@ def record(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
     return _record_on_tensors(graph, target, args, kwargs)
 
 
-def _refuse_objects(name: str, arg: Any) -> None:
+def _refuse_objects(name: str, arg: object) -> None:
     if not isinstance(arg, _ARGUMENTS):
         raise rule_error(
             f"In a rule, {name} cannot take a {type(arg).__name__}. Give it tensors, numbers, "
@@ -110,7 +111,7 @@ def _writes_an_argument(name: str, args: Args, kwargs: Kwargs) -> bool:
     return name.startswith("embedding") and kwargs.get("max_norm") is not None
 
 
-def _is_operand(arg: Any) -> bool:
+def _is_operand(arg: object) -> bool:
     """Whether the second argument of `max` is something to compare with, and not a dimension."""
     return isinstance(arg, Value) and (arg.dtype != torch.int64 or not arg.spec.host)
 
@@ -126,11 +127,11 @@ def _is_zero_times_absent_param(graph: Recorder, args: Args) -> bool:
     return known and bool(others[0] == 0)
 
 
-def _pinned(args: Any) -> Any:
-    return map_aggregate(args, lambda a: a.item() if isinstance(a, Value) and a.spec.host else a)
+def _pinned(args: Nest) -> Nest:
+    return map_nest(args, lambda a: a.item() if isinstance(a, Value) and a.spec.host else a)
 
 
-def _record_on_host(graph: Recorder, target: Any, args: Args) -> Value:
+def _record_on_host(graph: Recorder, target: FxTarget, args: Args) -> Value:
     name = ops.op_name(target)
     known = [arg.node.meta.get("number") if isinstance(arg, Value) else arg for arg in args]
     terms = args[1:] if name == "where" else args
@@ -145,7 +146,7 @@ def _record_on_host(graph: Recorder, target: Any, args: Args) -> Value:
     return graph.add(target, args, {}, Spec(dtype=dtype, host=True), number=number)
 
 
-def _example(graph: Recorder, arg: Any) -> Any:
+def _example(graph: Recorder, arg: object) -> object:
     if not isinstance(arg, Value):
         return arg
     if arg.node.meta.get("extent") is not None:
@@ -154,8 +155,8 @@ def _example(graph: Recorder, arg: Any) -> Any:
     return torch.empty(arg.spec.shape, dtype=dtype, device="meta")
 
 
-def _run_example(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
-    examples, keywords = map_aggregate((args, kwargs), lambda arg: _example(graph, arg))
+def _run_example(graph: Recorder, target: FxTarget, args: Args, kwargs: Kwargs) -> object:
+    examples, keywords = map_nest((args, kwargs), lambda arg: _example(graph, arg))
     function = getattr(torch.Tensor, target) if isinstance(target, str) else target
     if ops.is_elementwise(ops.op_name(target)):
         with contextlib.suppress(Exception):  # the full run below then says what is wrong
@@ -163,11 +164,13 @@ def _run_example(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> An
     return function(*examples, **keywords)
 
 
-def _elementwise_example(function: Any, examples: Any, keywords: Any) -> torch.Tensor:
+def _elementwise_example(
+    function: Callable[..., torch.Tensor], examples: Args, keywords: Kwargs
+) -> torch.Tensor:
     """From one element of each operand. Meta kernels are slow, and import Dynamo."""
     shapes, takes_tensors = [], ops.op_name(function) in ops.TAKE_ONLY_TENSORS
 
-    def one_element(arg: Any) -> Any:
+    def one_element(arg: object) -> object:
         if not isinstance(arg, torch.Tensor):
             return arg
         shapes.append(tuple(arg.shape))
@@ -176,12 +179,12 @@ def _elementwise_example(function: Any, examples: Any, keywords: Any) -> torch.T
         unread = not arg.ndim and not takes_tensors
         return torch.ones([1] * arg.ndim, dtype=arg.dtype, device="cpu", requires_grad=unread)
 
-    args, kwargs = map_aggregate((examples, keywords), one_element)
+    args, kwargs = map_nest((examples, keywords), one_element)
     dtype = function(*args, **kwargs).dtype
     return torch.empty(np.broadcast_shapes(*shapes), dtype=dtype, device="meta")
 
 
-def _as_size(arg: Any) -> Any:
+def _as_size(arg: object) -> object:
     if not isinstance(arg, Value) or not arg.spec.host or arg.dtype == torch.float64:
         return arg
     if arg.size_of is None:
@@ -199,7 +202,7 @@ def _are_integers(name: str, operands: list[Value]) -> bool:
     return name != "truediv" and not any(dtype.is_floating_point for dtype in dtypes)
 
 
-def _as_integer(graph: Recorder, arg: Any) -> Any:
+def _as_integer(graph: Recorder, arg: object) -> object:
     if isinstance(arg, Value) and arg.spec.host and arg.dtype == torch.int64:
         return graph.add(marks.integer, (arg,), {}, Spec(dtype=torch.int64))
     return arg
@@ -215,14 +218,14 @@ def _has_no_fixed_shape(name: str, args: Args, error: Exception) -> bool:
     )
 
 
-def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs) -> Any:
+def _record_on_tensors(graph: Recorder, target: FxTarget, args: Args, kwargs: Kwargs) -> object:
     name = ops.op_name(target)
     elementwise = ops.is_elementwise(name)
     if not elementwise:
         graph.use_shape(ShapeUse.RANK)
-        args, kwargs = map_aggregate((args, kwargs), _as_size)
+        args, kwargs = map_nest((args, kwargs), _as_size)
     elif _are_integers(name, values_in((args, kwargs))):
-        args, kwargs = map_aggregate((args, kwargs), lambda arg: _as_integer(graph, arg))
+        args, kwargs = map_nest((args, kwargs), lambda arg: _as_integer(graph, arg))
     try:
         example = _run_example(graph, target, args, kwargs)
     except (TypeError, RuntimeError) as error:
@@ -266,7 +269,12 @@ def _record_on_tensors(graph: Recorder, target: Any, args: Args, kwargs: Kwargs)
 
 
 def _add_opaque(
-    graph: Recorder, target: Any, args: Args, kwargs: Kwargs, example: Any, varying: bool
+    graph: Recorder,
+    target: FxTarget,
+    args: Args,
+    kwargs: Kwargs,
+    example: torch.Tensor,
+    varying: bool,
 ) -> Value:
     """Add a call whose result is not known to line up with the leaf."""
     graph.use_shape(ShapeUse.SHAPE)

@@ -10,20 +10,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opake_compile.graph import host
 
 
-def _scaled(factor: Any, x: Any) -> Any:
+def _scaled(factor: Tensor | float | None, x: Tensor | float) -> Tensor | float:
     return x if factor is None else factor * x
 
 
-def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+def _clamp(
+    input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
+) -> Tensor:
     input = input if min is None else input.clamp_min(min)
     return input if max is None else input.clamp_max(max)
 
 
-def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+def _divide(input: Any, other: Tensor | float, *, rounding_mode: str | None = None) -> object:
     if rounding_mode == "floor":
         return input // other
     quotient = input / other
@@ -32,22 +35,22 @@ def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     return quotient.trunc() if rounding_mode else quotient
 
 
-def _is_whole(x: Any) -> bool:
+def _is_whole(x: Tensor | float) -> bool:
     return isinstance(x, int) or not (isinstance(x, float) or x.dtype.is_floating_point)
 
 
-def _full_like(input: Any, fill_value: Any, **kwargs: Any) -> Any:
+def _full_like(input: Tensor, fill_value: Tensor | float, **kwargs: Any) -> Tensor:
     zeros = torch.zeros_like(input, **kwargs)
     return (zeros + fill_value).to(zeros.dtype)
 
 
-def _extreme(method: str) -> Callable[..., Any]:
+def _extreme(method: str) -> Callable[..., object]:
     return lambda a, b: (
         getattr(b, method)(a) if isinstance(a, (int, float)) else getattr(a, method)(b)
     )
 
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
+SPELLINGS: dict[str, Callable[..., object]] = {
     "add": lambda input, other, *, alpha=None: input + _scaled(alpha, other),
     "sub": lambda input, other, *, alpha=None: input - _scaled(alpha, other),
     "mul": lambda input, other: input * other,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
@@ -20,7 +20,7 @@ from opake_compile.graph.walk import ancestors
 class RuleCall(NamedTuple):
     """A rule's function, and which of its runs in one trace this is: a base may be used twice."""
 
-    function: Any
+    function: Callable[..., object]
     number: int
 
 
@@ -37,7 +37,7 @@ class OwnSum(NamedTuple):
     use: RuleCall
     order: int
     expression: str
-    site: Any
+    site: Hashable
     line: Line
 
 

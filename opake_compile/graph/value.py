@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Target as FxTarget
 from torch.fx.node import map_aggregate
 
 from opake_compile.graph import host, marks
 from opake_compile.graph.source import rule_error
 from opake_compile.graph.sources import Source
 from opake_compile.graph.spec import INTEGER, Shape, ShapeUse, Spec, Target, spec_of
+
+Nest = TypeVar("Nest")
 
 
 class Recorder(Protocol):
@@ -29,30 +32,42 @@ class Recorder(Protocol):
     guards: dict[Node, float]
     baked: bool
 
-    def add(self, target: Any, args: Any, kwargs: Any, kind: Spec, **meta: Any) -> Value: ...
-    def record(self, target: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def add(
+        self,
+        target: FxTarget,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        kind: Spec,
+        **meta: object,
+    ) -> Value: ...
+    def record(self, target: FxTarget, *args: object, **kwargs: object) -> Any: ...
     def input(self, source: Source, kind: Spec, label: str) -> Value: ...
     def size(self, axis: int) -> Value: ...
     def use_shape(self, use: ShapeUse) -> None: ...
     def decide(self, test: Node) -> bool | None: ...
 
 
-def unwrap(args: Any) -> Any:
+def map_nest(nest: Nest, function: Callable[[object], object]) -> Nest:
+    """Map the leaves of a nest of arguments. FX's own types leave no room for a `Value`."""
+    return map_aggregate(nest, function)  # type: ignore[type-var, arg-type]
+
+
+def unwrap(args: object) -> Any:
     """Replace each `Value` in a nest of arguments with its node."""
-    return map_aggregate(args, lambda arg: arg.node if isinstance(arg, Value) else arg)
+    return map_nest(args, lambda arg: arg.node if isinstance(arg, Value) else arg)
 
 
-def values_in(args: Any) -> list[Value]:
+def values_in(args: object) -> list[Value]:
     """The `Value`s in a nest of arguments."""
-    found: list[Any] = []
-    map_aggregate(args, found.append)
+    found: list[object] = []
+    map_nest(args, found.append)
     return [arg for arg in found if isinstance(arg, Value)]
 
 
 class Sizes(tuple["Value", ...]):
     """What `.shape` gives in a rule."""
 
-    def numel(self) -> Any:
+    def numel(self) -> Value | int:
         return math.prod(self)
 
 
@@ -68,7 +83,13 @@ class Value:
         self.size_of = size_of
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         is_method = getattr(torch.Tensor, func.__name__, None) is func
         graph = values_in((tuple(args), kwargs))[0].graph
@@ -114,27 +135,33 @@ class Value:
         return Sizes(Value(self.graph, size.node, (self, dim)) for dim, size in enumerate(sizes))
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Value:
         return self.mT if self.ndim == 2 else self.permute(*reversed(range(self.ndim)))
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> Value:
         return self.transpose(-2, -1)
 
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self, dim: None = None) -> Sizes: ...
+    @overload
+    def size(self, dim: int) -> Value: ...
+    def size(self, dim: int | None = None) -> Sizes | Value:
         return self.shape if dim is None else self.shape[dim]
 
-    def numel(self) -> Any:
+    def numel(self) -> Value | int:
         return self.shape.numel()
 
-    def zeros_like(self) -> Any:
-        return self.graph.record(torch.zeros_like, self)
+    def zeros_like(self) -> Value:
+        zeros: Value = self.graph.record(torch.zeros_like, self)
+        return zeros
 
-    def ones_like(self) -> Any:
-        return self.graph.record(torch.ones_like, self)
+    def ones_like(self) -> Value:
+        ones: Value = self.graph.record(torch.ones_like, self)
+        return ones
 
     def as_extent(self) -> Value:
         """This size, as an argument that the kernel takes from the tensor it belongs to."""
@@ -182,18 +209,19 @@ class Value:
             )
         return hash(self.item()) if self.spec.host else id(self)
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item(), digits)
+    def __round__(self, digits: int | None = None) -> float:
+        number: float = self.item()
+        return round(number, digits)
 
     def __len__(self) -> int:
         return int(self.shape[0])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         if not self.spec.shape:
             raise TypeError("a single number was given where several are needed")
         return (self[i] for i in range(len(self)))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         raise rule_error("A rule cannot assign into a tensor. Use torch.where.")
 
     def __pos__(self) -> Value:
@@ -208,17 +236,22 @@ class Value:
     def __repr__(self) -> str:
         return format(self)
 
-    if TYPE_CHECKING:  # filled in below
+    if TYPE_CHECKING:  # the operators are filled in below, and `__getattr__` gives the methods
 
-        def _operator(self, other: Any = None) -> Any: ...
+        def _operator(self, other: object = None) -> Value: ...
+        def _equality(self, other: object) -> Any: ...
+        def _tensor_method(self, *args: object, **kwargs: object) -> Value: ...
 
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _operator
-        __truediv__ = __rtruediv__ = __pow__ = __getitem__ = _operator
-        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _operator
+        __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __getitem__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = __or__ = _operator
+        __eq__ = __ne__ = _equality
+        to = sqrt = sum = mean = where = clamp_min = clamp_max = _tensor_method
+        permute = transpose = _tensor_method
 
 
-def _method(target: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Value, *other: Any) -> Any:
+def _method(target: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
+    def method(self: Value, *other: object) -> object:
         if target in (operator.eq, operator.ne) and isinstance(other[0], (str, type(None))):
             return NotImplemented
         return self.graph.record(target, *((*other, self) if reflected else (self, *other)))

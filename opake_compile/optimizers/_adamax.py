@@ -1,11 +1,11 @@
 """Why there is no Adamax."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import opake_compile as oc
 
 
-def adamax(*args: Any, **kwargs: Any) -> NoReturn:
+def adamax(*args: object, **kwargs: object) -> NoReturn:
     """Raise `ConfigurationError`: Adamax cannot be corrected for noise."""
     raise oc.ConfigurationError(
         "There is no adamax for DP training. It keeps the largest |g + noise| that it has seen, "

@@ -168,10 +168,11 @@ def _merged(graphs: Iterable[Graph]) -> list[Graph]:
     return list(result.values())
 
 
-def _names(optimizer: CompiledOptimizer, module: Any) -> list[str]:
+def _names(optimizer: CompiledOptimizer, module: torch.nn.Module | None) -> list[str]:
     """The optimizer's names for its leaves, or the module's where one is given."""
     model = optimizer._model()
-    given = {} if module is None else {p: name for name, p in module.named_parameters()}
+    named = () if module is None else module.named_parameters()
+    given: dict[torch.Tensor, str] = {p: name for name, p in named}
     names = [given.get(p, name) for p, name in zip(model.params, model.names, strict=True)]
     return names if len(set(names)) == len(names) else model.names
 
@@ -192,5 +193,5 @@ def _arguments(hypers: Hyperparameters) -> dict[str, str]:
     return result
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return "a tensor" if isinstance(value, torch.Tensor) else repr(value)

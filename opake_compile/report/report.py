@@ -7,10 +7,10 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from opake_compile.clipping.summary import ClippingSummary
 from opake_compile.errors import ConfigurationError
@@ -25,6 +25,8 @@ from opake_compile.report.contents import (
 )
 from opake_compile.report.graphs import Graph, Pass
 from opake_compile.report.spelling import ERRORS, spell_for
+
+_Item = TypeVar("_Item")
 
 _SIGNS = {"same": " ", "added": "+", "changed": "+", "removed": "-", "replaced": "-"}
 
@@ -164,7 +166,7 @@ class Report(Contents):
     def to_json(self) -> str:
         """Everything, as JSON."""
 
-        def step(done: Pass) -> dict[str, Any]:
+        def step(done: Pass) -> dict[str, object]:
             lists = {
                 key: list(map(str, getattr(done, key))) for key in ("equations", "added", "removed")
             }
@@ -216,7 +218,7 @@ class Report(Contents):
         )
 
 
-def _at_most(most: int, items: list[Any]) -> list[Any]:
-    return (
-        items if len(items) <= most else [*items[: most - 1], f"… and {len(items) - most + 1} more"]
-    )
+def _at_most(most: int, items: Sequence[_Item]) -> list[_Item | str]:
+    if len(items) <= most:
+        return list(items)
+    return [*items[: most - 1], f"… and {len(items) - most + 1} more"]

@@ -6,7 +6,6 @@ import bisect
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError, RuleError
@@ -32,8 +31,8 @@ def state_bytes(leaves: Iterable[tuple[Leaf, Program]]) -> int:
 
 
 def _alternatives(
-    program: Program, values: dict[str, Any], sizes: set[int]
-) -> Iterator[tuple[str, list[Any]]]:
+    program: Program, values: dict[str, object], sizes: set[int]
+) -> Iterator[tuple[str, list[int]]]:
     """The options that a trace depends on, each with other values, the nearest first."""
     guards = [HostFunction([guard]).sources for guard in program.graph.guards]
     for key, value in values.items():
@@ -56,7 +55,7 @@ def caps(
     """
     given = engine.programs(hypers, in_place=in_place)
 
-    def measure(some: list[Leaf], key: str, value: Any) -> float:
+    def measure(some: list[Leaf], key: str, value: int) -> float:
         groups = [hypers[i].values for i in range(len(hypers))]
         groups = [group | {key: value} if key in group else group for group in groups]
         try:

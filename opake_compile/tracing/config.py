@@ -21,7 +21,7 @@ from opake_compile.graph.sources import Hyper, Source
 from opake_compile.graph.spec import Target
 from opake_compile.tracing.options import Options, is_integer
 
-MARK_OPTIONS: dict[str, Any] = {
+MARK_OPTIONS: dict[str, bool | None] = {
     "noise_bias_correction": False,
     "variance_floor": None,
     "relative_floor": None,
@@ -48,10 +48,10 @@ class GroupValues(NamedTuple):
     values: dict[str, Any]
     numbers: dict[Source, Number]
     readable: dict[Source, Number]
-    structure: tuple[Any, ...]
+    structure: tuple[object, ...]
 
 
-def primitive(value: Any) -> Any:
+def primitive(value: object) -> Any:
     """A number, truth value or sequence from NumPy or a configuration library, as Python's own."""
     if isinstance(value, (np.generic, np.ndarray)):
         return primitive(value.tolist()) if value.ndim else value.item()
@@ -63,7 +63,7 @@ def primitive(value: Any) -> Any:
     return value
 
 
-def config_of(value: Any) -> RuleConfig | None:
+def config_of(value: object) -> RuleConfig | None:
     """The config of one of our optimizers, unless it has several."""
     config = getattr(value, "config", None)
     is_one = isinstance(config, RuleConfig) and getattr(value, "labelling", None) is None
@@ -76,13 +76,14 @@ def name_of_all(configs: Iterable[RuleConfig]) -> str:
     return names[0] if len(names) == 1 else f"by_label({', '.join(names)})"
 
 
-def settings_of(options: Options, groups: Iterable[tuple[RuleConfig, Mapping[str, Any]]]) -> str:
+def settings_of(options: Options, groups: Iterable[tuple[RuleConfig, Mapping[str, object]]]) -> str:
     """What a resume could leave out and still fit its state, as JSON. It is empty if nothing is.
 
     That is options, schedules, and what the groups hold in the place of their rules' arguments.
     """
     found = {name: {str(value)} for name, value in options.saved.items()}
-    found |= {"passes": set(map(name_of, options.passes))} if options.passes else {}
+    if options.passes:
+        found["passes"] = set(map(name_of, options.passes))
     for config, group in groups:
         for key, address in config.addresses.items():
             value, usual = group[key], MARK_OPTIONS.get(address[-1], config.defaults[key])
@@ -94,7 +95,7 @@ def settings_of(options: Options, groups: Iterable[tuple[RuleConfig, Mapping[str
     return json.dumps({k: " and ".join(sorted(v)) for k, v in found.items()}) if found else ""
 
 
-def is_transformation(value: Any) -> bool:
+def is_transformation(value: object) -> bool:
     """Whether a value is a TorchOpt transformation, ours or another library's."""
     return isinstance(value, tuple) and hasattr(value, "init") and hasattr(value, "update")
 
@@ -107,7 +108,7 @@ class RuleConfig:
         state_names: Other names to keep the rule's state under, such as those of `torch.optim`.
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     arguments: dict[str, Any]
     options: Options = field(default_factory=Options)
     state_names: Mapping[str, str] = field(default_factory=dict)
@@ -215,7 +216,7 @@ class RuleConfig:
     def resolve(self, group: Mapping[str, Any], step: int, keys: Iterable[str] = ()) -> GroupValues:
         """A group's hyper-parameters, or some, at the optimizer's step, which is counted from 0."""
         result = GroupValues({}, {}, {}, ())
-        structure = []
+        structure: list[object] = []
         for key in keys or self.addresses:
             value = group[key]
             if key in self._numeric and callable(value):
@@ -245,7 +246,7 @@ class RuleConfig:
         return result._replace(structure=tuple(structure))
 
 
-def _sort(hypers: GroupValues, label: str, value: Any) -> Any:
+def _sort(hypers: GroupValues, label: str, value: object) -> object:
     """File a number among the inputs, and give what a trace depends on besides."""
     is_whole = is_integer(value)
     readable = value

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Hashable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -25,7 +26,7 @@ class Scope(NamedTuple):
     """A rule that is running: the outermost, or a base. `prefix` begins its states' names."""
 
     prefix: str
-    options: dict[str, Any]
+    options: Mapping[str, object]
     use: RuleCall
 
 
@@ -48,9 +49,9 @@ class Tracer:
         self.guess = guess
         self.scopes: list[Scope] = []
         self.unstarted: set[str] = set()
-        self._counts: dict[Any, int] = {}
+        self._counts: dict[Hashable, int] = {}
 
-    def number(self, kind: Any) -> int:
+    def number(self, kind: Hashable) -> int:
         """Count the calls of a kind. Leaves that take different branches meet by this number."""
         self._counts[kind] = self._counts.get(kind, 0) + 1
         return self._counts[kind]
@@ -59,7 +60,7 @@ class Tracer:
         """Record that the rule has a mark for this option to act on."""
         self.graph.honoured.add(option)
 
-    def as_value(self, x: Any) -> Value:
+    def as_value(self, x: object) -> Value:
         """A graph value for a tensor or a number."""
         x = as_operand(self.graph, x)
         if isinstance(x, (int, float)):
@@ -69,7 +70,7 @@ class Tracer:
         return x
 
 
-def require(condition: Any, message: str, *, at_call: bool = False) -> None:
+def require(condition: object, message: str, *, at_call: bool = False) -> None:
     """Raise `ConfigurationError(message)` unless a condition on hyper-parameters or shapes holds.
 
     It is checked again whenever they change, unless `at_call` confines it to the rule's own
@@ -92,6 +93,6 @@ def require(condition: Any, message: str, *, at_call: bool = False) -> None:
         raise (UnfitLeaf if saw_shape else ConfigurationError)(message)
 
 
-def as_tensor(value: Any) -> Tensor:
+def as_tensor(value: object) -> Tensor:
     """A stand-in, typed as the tensor that a rule takes it for."""
     return cast(Tensor, value)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from opake_compile.graph import marks
@@ -22,7 +20,7 @@ class ModelState:
         self._tracer, self._graph, self._prefix = tracer, tracer.graph, prefix
         self._use = tracer.scopes[-1].use
 
-    def read(self, name: str, init: Any = 0.0) -> Tensor:
+    def read(self, name: str, init: Tensor | float = 0.0) -> Tensor:
         """Last step's value, or at the first step `init`, which may use hyper-parameters."""
         if not isinstance(name, str) or not name:
             raise rule_error(f"A state's name must be a string; got {name!r}.")
@@ -32,11 +30,11 @@ class ModelState:
         start = self._tracer.as_value(init)
         if not start.spec.host or self._leafs_own(start):
             raise rule_error(f"The init of the model's {name!r} must be one number for all leaves.")
-        is_literal = isinstance(init, (int, float))
-        init, identity = init if is_literal else start, (self._use, name.removeprefix(self._prefix))
-        return as_tensor(graph.declare(name, NUMBER, init, shared=True, identity=identity))
+        first = init if isinstance(init, (int, float)) else start
+        identity = self._use, name.removeprefix(self._prefix)
+        return as_tensor(graph.declare(name, NUMBER, first, shared=True, identity=identity))
 
-    def write(self, name: str, value: Any) -> None:
+    def write(self, name: str, value: Tensor | float) -> None:
         """Set this step's value, made from global sums, hyper-parameters and such numbers."""
         self.read(name)
         graph, name, new = self._graph, self._prefix + name, self._tracer.as_value(value)

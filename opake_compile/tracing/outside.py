@@ -16,9 +16,9 @@ import random
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -41,17 +41,17 @@ _OFTEN = 4
 
 class _Guard(NamedTuple):
     name: str
-    read: Callable[[], Any]
-    value: Any
+    read: Callable[[], object]
+    value: object
 
     def holds(self) -> bool:
         return (now := self.read()) is self.value or _same(now, self.value)
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
-    if type(a) is tuple:
+    if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_same, a, b)))
     return isinstance(a, _PLAIN) and bool(a == b)
 
@@ -74,14 +74,14 @@ def _names(code: CodeType) -> tuple[set[str], set[str], set[str]]:
     return named("LOAD_GLOBAL"), named("IMPORT_NAME"), set(filter(str.isidentifier, words))
 
 
-def _content(cell: Any) -> Any:
+def _content(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return None
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> object:
     """A method as its function, and a property as its getter, so that a look gives one object."""
     found = inspect.getattr_static(owner, name, None)
     if found is None and isinstance(owner, Mapping):
@@ -98,26 +98,27 @@ class _Walk:
         is_open: It met code that may give another result each time, such as NumPy's.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, object]) -> None:
         self.words = {"__call__"}
         while True:  # a helper may name attributes of an object that was met before it
             count = len(self.words)
             self.watches: list[_Guard] = []
-            self.generators: list[Callable[[], Any]] = []
-            self.namespaces: dict[int, dict[str, Any]] = {}
-            self.is_open, self._seen = False, dict[int, Any]()
+            self.generators: list[Callable[[], object]] = []
+            self.namespaces: dict[int, dict[str, object]] = {}
+            self.is_open = False
+            self._seen: dict[int, object] = {}
             for name, root in roots.items():
                 self._enter(name, root, 0)
             if count == len(self.words):
                 break
 
-    def _watch(self, name: str, depth: int, read: Callable[..., Any], *args: Any) -> None:
+    def _watch(self, name: str, depth: int, read: Callable[..., object], *args: object) -> None:
         watch = _Guard(name, functools.partial(read, *args), read(*args))
         if watch.holds():  # what is made anew at each look tells nothing
             self.watches.append(watch)
         self._enter(name, watch.value, depth + 1)
 
-    def _enter(self, name: str, value: Any, depth: int) -> None:
+    def _enter(self, name: str, value: object, depth: int) -> None:
         if isinstance(value, _PLAIN) or id(value) in self._seen or depth > _DEEPEST:
             return
         self._seen[id(value)] = value
@@ -128,7 +129,7 @@ class _Walk:
         elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
             self.generators.append(functools.partial(pickle.dumps, value))
         elif isinstance(value, tuple):
-            items: Any = value
+            items: Iterable[object] = value
             if is_transformation(value):  # one of another library's runs at each step
                 items = dict(_roots(config)).values() if (config := config_of(value)) else ()
             for item in items:
@@ -164,7 +165,7 @@ class _Walk:
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         self._enter(function.__name__, defaults, depth)
 
-    def _object(self, name: str, value: Any, depth: int) -> None:
+    def _object(self, name: str, value: object, depth: int) -> None:
         is_static = isinstance(value, (ModuleType, type))
         home = value.__name__ if isinstance(value, ModuleType) else None
         home = home or (value if is_static else type(value)).__module__
@@ -182,13 +183,12 @@ class _Walk:
         elif not (is_static and package in _LIBRARIES):
             for word in sorted(self.words):
                 if not word.startswith("__") or word == "__call__":
-                    if _attribute(value, word) is not None or word in getattr(
-                        value, "__dict__", ()
-                    ):
+                    is_set = _attribute(value, word) is not None
+                    if is_set or word in getattr(value, "__dict__", ()):
                         self._watch(f"{name}.{word}", depth, _attribute, value, word)
 
 
-def _marks(tensor: Tensor) -> Any:
+def _marks(tensor: Tensor) -> object:
     """What changes when a tensor does. A write through `.data` is seen only in a single number."""
     try:
         is_number = tensor.is_cpu and tensor.numel() == 1
@@ -198,7 +198,7 @@ def _marks(tensor: Tensor) -> Any:
 
 
 def _agree(first: list[RuleGraph], second: list[RuleGraph]) -> bool:
-    def text(graphs: list[RuleGraph]) -> list[Any]:
+    def text(graphs: list[RuleGraph]) -> list[tuple[str, list[str]]]:
         return [(str(graph.fx), [str(s.init) for s in graph.slots.values()]) for graph in graphs]
 
     pairs = zip(*((c for graph in own for c in graph.constants) for own in (first, second)))  # noqa: B905
@@ -266,7 +266,7 @@ class Outside:
         return graphs
 
 
-def _roots(config: RuleConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _roots(config: RuleConfig, prefix: str = "") -> Iterator[tuple[str, object]]:
     """The rule and its settings. Numbers, also as tensors or schedules, are inputs of a graph."""
     yield prefix + config.function.__name__, config.function
     for name, value in config.arguments.items():

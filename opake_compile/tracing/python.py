@@ -7,7 +7,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import UnionType
 
 import torch
 
@@ -18,9 +18,9 @@ _MATH = {name: name for name in _MATH_NAMES.split()} | {"atan": "arctan", "fabs"
 _LOCK = threading.RLock()
 
 
-def _traceable(original: Callable[..., float], name: str) -> Callable[..., Any]:
+def _traceable(original: Callable[..., float], name: str) -> Callable[..., Value | float]:
     @functools.wraps(original)
-    def function(*args: Any) -> Any:
+    def function(*args: Value | float) -> Value | float:
         if not any(isinstance(arg, Value) for arg in args):
             return original(*args)
         if name == "log" and len(args) == 2:
@@ -30,7 +30,7 @@ def _traceable(original: Callable[..., float], name: str) -> Callable[..., Any]:
     return function
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
+def _isinstance(value: object, kinds: type | UnionType | tuple[type, ...]) -> bool:
     """A stand-in is of the type that it stands for."""
     if not isinstance(value, Value):
         return isinstance(value, kinds)
@@ -39,7 +39,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 @contextlib.contextmanager
-def traceable_python(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
+def traceable_python(namespaces: Sequence[dict[str, object]]) -> Iterator[None]:
     """Replace `math.sqrt` and its kin, and tests of types, for the code in these namespaces."""
     with _LOCK, contextlib.ExitStack() as undo:
         swaps = [(math, name, _traceable(getattr(math, name), own)) for name, own in _MATH.items()]

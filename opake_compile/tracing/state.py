@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ _NO_START = float(0)
 class RuleState:
     """The `state` argument of a rule: what one parameter remembers from step to step."""
 
-    def __init__(self, tracer: Tracer, prefix: str, options: dict[str, Any]) -> None:
+    def __init__(self, tracer: Tracer, prefix: str, options: Mapping[str, object]) -> None:
         self._tracer = tracer
         self._graph = tracer.graph
         self._prefix = prefix
@@ -42,14 +43,15 @@ class RuleState:
         """Numbers that the whole model shares: `read(name, init)` and `write(name, value)`."""
         return ModelState(self._tracer, self._prefix)
 
-    def read(self, name: str, init: Any = _NO_START) -> Tensor:
+    def read(self, name: str, init: Tensor | float = _NO_START) -> Tensor:
         """Last step's value, or `init` at the first step.
 
         `init` may use `p` and hyper-parameters. The state takes the shape of what is written to
         it. A second moment is read with its correction and without its hat.
         """
         old = self._old(name, init, self._tracer.guess)
-        self._tracer.unstarted |= {self._prefix + name} if init is _NO_START else set()
+        if init is _NO_START:
+            self._tracer.unstarted.add(self._prefix + name)
         if old.spec.host:
             return as_tensor(old)
         return as_tensor(self._graph.mark(marks.previous, old, name=self._prefix + name))
@@ -65,39 +67,41 @@ class RuleState:
             return as_tensor(is_made)
         return as_tensor(is_made | (graph.step == 1))  # `init`, or a skipped step, has made it
 
-    def write(self, name: str, value: Any, *, publish: bool = False) -> None:
+    def write(self, name: str, value: Tensor | float, *, publish: bool = False) -> None:
         """Set this step's value. With `publish`, `eval()` puts it in the parameter's place."""
         graph, full_name = self._graph, self._prefix + name
         if full_name in graph.writes:
             raise rule_error(f"The state {name!r} is written twice in one step.")
-        value = self._tracer.as_value(value)
-        old = self._old(name, 0.0, value.spec)
-        if not old.spec.host and (value.spec.host or value.spec.axes != old.spec.axes):
-            value = value + old.zeros_like()
-        graph.writes[full_name] = value.node
+        new = self._tracer.as_value(value)
+        old = self._old(name, 0.0, new.spec)
+        if not old.spec.host and (new.spec.host or new.spec.axes != old.spec.axes):
+            new = new + old.zeros_like()
+        graph.writes[full_name] = new.node
         graph.slots[full_name].published = publish
-        if value.node.op != "placeholder":
-            value.node.meta["label"] = f"{full_name}′"
+        if new.node.op != "placeholder":
+            new.node.meta["label"] = f"{full_name}′"
 
-    def ema(self, name: str, x: Any, decay: Any, *, debias: bool = False) -> Tensor:
+    def ema(
+        self, name: str, x: Tensor | float, decay: Tensor | float, *, debias: bool = False
+    ) -> Tensor:
         """Advance `s ← decay·s + (1 − decay)·x` and return it, over `1 − decayᵗ` if `debias`."""
-        x = self._tracer.as_value(x)
-        new = decay * self._old(name, 0.0, x.spec) + (1 - decay) * x
-        self.write(name, new)
+        fed = self._tracer.as_value(x)
+        new = decay * self._old(name, 0.0, fed.spec) + (1 - decay) * fed
+        self.write(name, as_tensor(new))
         return as_tensor(new * self._hat(name, decay) if debias else new)
 
     def second_moment(
         self,
         name: str,
-        x: Any,
-        decay: Any,
+        x: Tensor,
+        decay: Tensor | float | None,
         *,
         debias: bool = False,
-        init: Any = 0.0,
-        axis: Any = None,
-        plus: Any = 0.0,
-        fallback: Any = None,
-        fallback_floor: Any = 0.0,
+        init: Tensor | float = 0.0,
+        axis: int | tuple[int, ...] | list[int] | None = None,
+        plus: Tensor | float = 0.0,
+        fallback: Tensor | None = None,
+        fallback_floor: Tensor | float = 0.0,
     ) -> Tensor:
         """Advance a moving average of `x² + plus`, and return it with the compiler's correction.
 
@@ -117,8 +121,8 @@ class RuleState:
             fed = fed.mean(axis)
         old = self._old(name, init, fed.spec)
         new = old + fed if decay is None else decay * old + (1 - decay) * fed
-        self.write(name, new)
-        hat = self._hat(name, decay) if debias else None
+        self.write(name, as_tensor(new))
+        hat = self._hat(name, decay) if debias and decay is not None else None
         self._tracer.honour("noise_bias_correction")
         moment = self._graph.mark(
             marks.second_moment,
@@ -136,18 +140,19 @@ class RuleState:
         )
         return as_tensor(moment)
 
-    def apply(self, name: str, base: Any, g: Any, p: Any) -> Tensor:
+    def apply(self, name: str, base: object, g: Tensor, p: Tensor) -> Tensor:
         """The update of another optimizer, with its state under `name`.
 
         One of ours is inlined. Any other TorchOpt transformation runs just before the kernels,
         so it has to be given the gradient itself, and the parameter or a state as it was read.
         """
         graph, config = self._graph, config_of(base)
+        grad, param = cast(Value, g), cast(Value, p)
         if config is not None:
-            if p is not graph.param:
-                p = graph.mark(marks.noise_free, p)
+            if param is not graph.param:
+                param = graph.mark(marks.noise_free, param)
             prefix = state_names.in_base(self._prefix + name)
-            return as_tensor(run_rule(self._tracer, config, g, p, prefix, self._options))
+            return as_tensor(run_rule(self._tracer, config, grad, param, prefix, self._options))
         if getattr(base, "labelling", None) is not None:
             outer = self._tracer.scopes[-1].use.function.__name__
             raise ConfigurationError(
@@ -158,22 +163,23 @@ class RuleState:
             raise ConfigurationError(
                 f"The base must be an optimizer such as adamw(), called; got {base!r}."
             )
-        is_read = p.node.target is marks.previous and p.spec.full
-        if g is not graph.grad or not (is_read or p is graph.param):
+        is_read = param.node.target is marks.previous and param.spec.full
+        if grad is not graph.grad or not (is_read or param is graph.param):
             raise rule_error(
                 "A transformation from another library takes only `g` itself, and `p` or the "
                 "result of state.read."
             )
-        graph.foreign[self._prefix + name] = (base, p.node.kwargs["name"] if is_read else None)
+        read = str(param.node.kwargs["name"]) if is_read else None
+        graph.foreign[self._prefix + name] = base, read
         return as_tensor(graph.input(BaseUpdate(self._prefix + name), graph.grad_spec, name))
 
-    def _hat(self, name: str, decay: Any) -> Any:
+    def _hat(self, name: str, decay: Tensor | float) -> Value:
         self._graph.slots[self._prefix + name].debiased = True
-        hat = 1 / (1 - decay**self.step)
+        hat = cast(Value, 1 / (1 - decay**self.step))
         hat.node.meta["label"] = f"hat_{name}"
         return hat
 
-    def _old(self, name: str, init: Any, guess: Spec) -> Value:
+    def _old(self, name: str, init: object, guess: Spec) -> Value:
         """Last step's value as it is stored. The first use of a name declares it."""
         if not isinstance(name, str) or not name:
             raise rule_error(f"A state's name must be a string; got {name!r}.")
@@ -205,8 +211,8 @@ def stored_spec(value: Spec, target: Target) -> Spec:
 
 
 def run_rule(
-    tracer: Tracer, config: RuleConfig, g: Any, p: Any, prefix: str, outer: dict[str, Any]
-) -> Any:
+    tracer: Tracer, config: RuleConfig, g: Value, p: Value, prefix: str, outer: Mapping[str, object]
+) -> object:
     """Call a rule. A base inherits the mark options that it does not set itself."""
     given = config.arguments
     options = {k: outer[k] if given[k] is off else given[k] for k, off in MARK_OPTIONS.items()}

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from opake_compile import _torch
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph import marks, ops
 from opake_compile.graph.graph import Limit, RuleGraph
-from opake_compile.graph.host import HostFunction
+from opake_compile.graph.host import HostFunction, Numbers
 from opake_compile.graph.kinds import classify
 from opake_compile.graph.record import as_operand
 from opake_compile.graph.source import Line, is_users, rule_error
@@ -54,7 +54,7 @@ _NO_START = (
 def _with_inputs(graph: RuleGraph, config: RuleConfig, hypers: GroupValues) -> RuleConfig:
     """The config with a graph input in the place of each number."""
 
-    def stand_in(label: str, value: Any) -> Any:
+    def stand_in(label: str, value: object) -> object:
         if isinstance(value, (tuple, list)):
             return tuple(stand_in(f"{label}[{i}]", item) for i, item in enumerate(value))
         if Hyper(label) not in hypers.readable:
@@ -129,7 +129,7 @@ def _run_once(config: RuleConfig, hypers: GroupValues, tracer: Tracer) -> None:
 
 def first_step(graph: RuleGraph, hypers: GroupValues, most: int = _STEPS_TRIED) -> int | None:
     """The first step that gives the answers of a graph's trace, if there is one up to `most`."""
-    inputs: dict[Source, Any] = {STEP: np.arange(1.0, most + 1), **hypers.readable}
+    inputs: dict[Source, Numbers] = {STEP: np.arange(1.0, most + 1), **hypers.readable}
     inputs |= {Size(axis): size for axis, size in enumerate(graph.shape)}
     found = zip(HostFunction(list(graph.tests))(inputs), graph.tests.values(), strict=True)
     fits = functools.reduce(np.logical_and, [a == b for a, b in found], True)
@@ -157,9 +157,8 @@ def _trace_branches(job: _Job, specs: dict[str, Spec], full: bool) -> list[RuleG
         except (RuleError, ConfigurationError) as error:
             # No step may give these answers together, as for `step == 1` and `step > 5`.
             if first_step(graph, hypers):
-                if error.__cause__ is not None and (
-                    names := tracer.unstarted - graph.writes.keys()
-                ):
+                names = tracer.unstarted - graph.writes.keys()
+                if error.__cause__ is not None and names:
                     error.args = (f"{error}\n{_NO_START.format(min(names))}",)
                 raise
         given = list(graph.tests.values())
