@@ -28,7 +28,7 @@ from opake_compile.checkpoints import flat_soap, opake, private, values
 from opake_compile.errors import CheckpointError, InputTypeError
 from opake_compile.frontend.private import Run
 from opake_compile.frontend.state import State, columns_of, state_of, tree_of
-from opake_compile.frontend.trees import listing
+from opake_compile.frontend.trees import Path, listing
 from opake_compile.graph.state_names import has_codes, parse
 from opake_compile.runtime.state import StateColumns
 from opake_compile.runtime.state_conversion import StoredState
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     prefix: str = ""
 
 
-def _part(key: Any) -> str:
+def _part(key: object) -> str:
     return quote(str(key), safe="@")
 
 
@@ -55,7 +55,7 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
     """A tree like `node`, with what `visit` gives for each of its entries."""
     if not isinstance(node, State):
 
-        def leaf(path: tuple[Any, ...], value: Any) -> Any:
+        def leaf(path: Path, value: object) -> object:
             parts = [_part(key) for key in path]
             if isinstance(value, State):
                 return _map(visit, value, prefix + "".join(f"{part}/" for part in parts))
@@ -87,10 +87,10 @@ def _map(visit: Callable[[Entry], Any], node: Any, prefix: str = "") -> Any:
     return state_of(node.rule, step, paired, tree, StateColumns(columns), node.shapes, inner, run)
 
 
-def _entries(state: Any) -> dict[str, Entry]:
+def _entries(state: object) -> dict[str, Entry]:
     found: dict[str, Entry] = {}
 
-    def visit(entry: Entry) -> Any:
+    def visit(entry: Entry) -> object:
         if found.setdefault(entry.head + entry.leaf, entry) is not entry:
             raise InputTypeError(
                 f"Two values of the state have the path {entry.head + entry.leaf}."
@@ -101,7 +101,7 @@ def _entries(state: Any) -> dict[str, Entry]:
     return found
 
 
-def save(state: Any) -> dict[str, Any]:
+def save(state: object) -> dict[str, Any]:
     """The flat layout of a state."""
     return {
         path: value.privacy.ledger.save(value.step)
@@ -112,7 +112,7 @@ def save(state: Any) -> dict[str, Any]:
     }
 
 
-def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
+def load(template: Any, saved: object, rename: Rename, strict: bool) -> Any:
     """A new state like the template, with the values that `saved` has for it."""
     if not isinstance(saved, Mapping) or not all(isinstance(path, str) for path in saved):
         raise CheckpointError(
@@ -145,7 +145,7 @@ def load(template: Any, saved: Any, rename: Rename, strict: bool) -> Any:
         if entry.role == "settings":
             compare_settings(found.get(path), entry.value)
 
-    def visit(entry: Entry) -> Any:
+    def visit(entry: Entry) -> object:
         path = entry.head + entry.leaf
         if entry.role == "privacy":
             prefix = path.removesuffix("privacy")
@@ -174,7 +174,7 @@ def compare_settings(saved: Any, given: str) -> None:
         )
 
 
-def _runs(entries: dict[str, Entry], saved: Mapping[str, Any]) -> dict[str, Run]:
+def _runs(entries: dict[str, Entry], saved: Mapping[str, object]) -> dict[str, Run]:
     """The private run that each state goes on with, by its path. No `strict` lets one be lost."""
     runs = {}
     for path, entry in entries.items():
@@ -188,14 +188,14 @@ def _runs(entries: dict[str, Entry], saved: Mapping[str, Any]) -> dict[str, Run]
     return runs
 
 
-def _with_what_it_trained(run: Run, prefix: str, found: Mapping[str, Any]) -> Run:
+def _with_what_it_trained(run: Run, prefix: str, found: Mapping[str, object]) -> Run:
     """An early run's frozen leaves took steps, and its noise may be tied to their names."""
     names = {i: leaf.name for i in run.frozen if (leaf := run.leaves[i])}
     moved = {i for i, name in names.items() if found.get(f"{prefix}steps/{name}")}
     return dataclasses.replace(run, frozen=run.frozen - moved) if run.ledger.entries.early else run
 
 
-def _check_started(entries: dict[str, Entry], found: Mapping[str, Any]) -> None:
+def _check_started(entries: dict[str, Entry], found: Mapping[str, object]) -> None:
     """Warn of a leaf that has started and lacks a part of its state. Refuse a damaged `φ`."""
     lacking = []
     for path, entry in entries.items():
@@ -219,9 +219,9 @@ def _renamed(leaf: str, rename: Rename) -> str:
     return rename.get(leaf, leaf) if isinstance(rename, Mapping) else rename(leaf)
 
 
-def _by_leaf(items: Mapping[str, Any], head: str) -> dict[str, dict[str, Any]]:
+def _by_leaf(items: Mapping[str, object], head: str) -> dict[str, dict[str, object]]:
     """The values under `head/NAME/LEAF`, by leaf and then by name."""
-    found: dict[str, dict[str, Any]] = {}
+    found: dict[str, dict[str, object]] = {}
     for path in (path for path in items if path.startswith(head)):
         name, _, leaf = path.removeprefix(head).partition("/")
         found.setdefault(leaf, {})[unquote(name)] = items[path]
@@ -229,8 +229,8 @@ def _by_leaf(items: Mapping[str, Any], head: str) -> dict[str, dict[str, Any]]:
 
 
 def _converted(
-    entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename
-) -> dict[str, Any]:
+    entries: dict[str, Entry], saved: Mapping[str, object], rename: Rename
+) -> dict[str, object]:
     """The checkpoint, with each leaf's state in the form that the template has."""
     result = dict(saved)
     for prefix in {entry.prefix for entry in entries.values() if entry.role == "state"}:
@@ -254,11 +254,11 @@ def _converted(
 
 
 def _match(
-    entries: dict[str, Entry], saved: Mapping[str, Any], rename: Rename, strict: bool
-) -> dict[str, Any]:
+    entries: dict[str, Entry], saved: Mapping[str, object], rename: Rename, strict: bool
+) -> dict[str, object]:
     """The saved values, by the template's paths."""
     heads = sorted({entry.head for entry in entries.values() if entry.leaf}, key=len, reverse=True)
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     strays: list[tuple[str, str]] = []
     for path, value in saved.items():
         is_header = path in entries and not entries[path].leaf

@@ -18,19 +18,25 @@ _NAMES = ("mu", "nu", "left", "left_basis", "right", "right_basis")
 
 
 def by_axis(
-    rule: str, leaf: str, held: dict[str, Any], wanted: Mapping[str, Any]
-) -> dict[str, Any]:
+    rule: str, leaf: str, held: dict[str, object], wanted: Mapping[str, object]
+) -> dict[str, object]:
     """A leaf's state with a basis for each axis, as `wanted` has. It is `held` if that has too."""
     if "soap" not in rule:
         return held
-    shapes = {parse(k).name: tuple(v.shape) for k, v in wanted.items() if getattr(v, "ndim", 0) > 2}
+    shapes = {
+        parse(k).name: tuple(v.shape)
+        for k, v in wanted.items()
+        if torch.is_tensor(v) and v.ndim > 2
+    }
     for name, shape in shapes.items():
         head, forms = name.removesuffix("mu"), StoredState(leaf, held, {})
         saved = [v for k, v in held.items() if parse(k).name == name and torch.is_tensor(v)]
         matrix = shape[0], math.prod(shape[1:])
         if parse(name).innermost != "mu" or all(value.shape != matrix for value in saved):
             continue
-        old = {key: value for key in _NAMES if (value := forms.value(head + key)) is not None}
+        old: dict[str, Any] = {
+            key: value for key in _NAMES if (value := forms.value(head + key)) is not None
+        }
         sides = {"left": (matrix[0],) * 2, "right": (matrix[1],) * 2}
         for key in _NAMES:
             side = key.removesuffix("_basis")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opake_compile.errors import CheckpointError
@@ -24,13 +24,15 @@ class Match(NamedTuple):
         in_order: The checkpoint lists the same parameters in the same order.
     """
 
-    keys: list[Any]
+    keys: list[Hashable]
     groups: list[int | None]
     in_order: bool
 
 
 def match(
-    model: ParameterIndex, saved: Sequence[Mapping[str, Any]], has_started: Callable[[Any], bool]
+    model: ParameterIndex,
+    saved: Sequence[Mapping[str, Any]],
+    has_started: Callable[[Hashable], bool],
 ) -> Match:
     """Pair the parameters, by name or else by position, and then each group as its parameters."""
     keys = [key for group in saved for key in group["params"]]

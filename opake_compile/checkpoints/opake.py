@@ -11,7 +11,6 @@ import collections
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -45,7 +44,7 @@ _BUILT_IN |= {"muon", "soap", "prodigy", "clip21_sgd2m"}
 _NOT_STATE = ("beta", "paths", "treespec", "count", "step")
 
 
-def wrote(saved: Mapping[str, Any]) -> bool:
+def wrote(saved: Mapping[str, object]) -> bool:
     """Whether Opake wrote this checkpoint."""
     chained = any(re.match(r"(inner)?\[\d+\]\.", key) for key in saved)
     return "format" not in saved and (chained or "beta" in saved)
@@ -56,8 +55,8 @@ def _spelling(path: Path) -> str:
 
 
 def translate(
-    template: State, saved: Mapping[str, Any], renamed: bool, strict: bool
-) -> dict[str, Any]:
+    template: State, saved: Mapping[str, object], renamed: bool, strict: bool
+) -> dict[str, object]:
     """The same checkpoint in our layout. A key that means nothing here is passed on as it is."""
     tree = tree_of(template)
     by_spelling = dict(zip(map(_spelling, tree.paths), tree.names, strict=True))
@@ -67,8 +66,8 @@ def translate(
             f"Opake cannot tell {listing(clashes)} from another leaf, and lost it."
         )
 
-    fields: dict[tuple[str, str], dict[str, Any]] = collections.defaultdict(dict)
-    result: dict[str, Any] = {}
+    fields: dict[tuple[str, str], dict[str, object]] = collections.defaultdict(dict)
+    result: dict[str, object] = {}
     for key, value in saved.items():
         parsed = _KEY.fullmatch(key)
         if parsed is None:
@@ -79,7 +78,7 @@ def translate(
     def by_path(path: Path) -> str:
         return by_spelling.get(_spelling(path), names_of([path])[0])
 
-    def put(slot: str, leaf: str, value: Any) -> None:
+    def put(slot: str, leaf: str, value: object) -> None:
         # Opake keeps a `φ` of 0 with the correction off, and state for leaves without elements.
         is_unused = parse(slot).is_variance and slot not in template.slots and not _any(value)
         if not is_unused and not (isinstance(value, Tensor) and value.numel() == 0):
@@ -128,7 +127,7 @@ def translate(
     return result | {f"steps/{leaf}": step for leaf in sorted(leaves)}
 
 
-def _check_writer(rule: str, saved: Mapping[str, Any], fields: set[str]) -> None:
+def _check_writer(rule: str, saved: Mapping[str, object], fields: set[str]) -> None:
     """Refuse a built-in rule that only happens to have the fields. A user's chose their names."""
     rule = rule.removeprefix("schedule_free(").removesuffix(")")
     writers = next((names for field, names in _WRITERS.items() if field in fields), ["sgd"])
@@ -148,7 +147,7 @@ def _check_writer(rule: str, saved: Mapping[str, Any], fields: set[str]) -> None
         )
 
 
-def _any(value: Any) -> bool:
+def _any(value: object) -> bool:
     return bool(value.any()) if isinstance(value, Tensor) else bool(value)
 
 
@@ -169,7 +168,9 @@ def _by_position(tail: str, names: list[str], renamed: bool) -> str:
     return names[int(index[1])] if index and int(index[1]) < len(names) else tail
 
 
-def _factors(scope: str, fields: Mapping[Any, dict[str, Any]]) -> list[tuple[Path, str, Any, Any]]:
+def _factors(
+    scope: str, fields: Mapping[tuple[str, str], dict[str, object]]
+) -> list[tuple[Path, str, object, object]]:
     """Adafactor's moments, which are listed by position beside a list of paths."""
     moments, paths = fields.get((scope, "v_flat"), {}), fields.get((scope, "paths"), {})
     result = []
@@ -177,7 +178,8 @@ def _factors(scope: str, fields: Mapping[Any, dict[str, Any]]) -> list[tuple[Pat
         index = _INDEX.fullmatch(tail)
         if index is None or index[2] is None:
             raise CheckpointError(f"The checkpoint is damaged: it has the key v_flat{tail}.")
-        leaf, path = f"[{index[1]}]", list[Any]()
+        leaf = f"[{index[1]}]"
+        path: list[object] = []
         while f"{leaf}[{len(path)}]" in paths:
             path.append(paths[f"{leaf}[{len(path)}]"])
         slot = ("v_row", "v_col")[index[2] != "0"] if f"{leaf}[1]" in moments else "v"

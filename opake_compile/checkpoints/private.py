@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from opake_compile.checkpoints import values
 from opake_compile.errors import CheckpointError
@@ -30,7 +29,7 @@ def group_keys(ledger: Ledger | None) -> dict[str, str]:
     return {key: value for key, value in keys.items() if isinstance(value, str)}
 
 
-def read(ledger: Ledger | None, saved: Any, step: Any) -> Entries | None:
+def read(ledger: Ledger | None, saved: object, step: object) -> Entries | None:
     """The run that a checkpoint at `step` goes on with, if the optimizer may take it."""
     if ledger is None and saved is None:
         return None
@@ -61,7 +60,9 @@ def with_history_of(run: Run | None, state: State) -> State:
     return dataclasses.replace(state, slots=slots)
 
 
-def check_history(ledger: Ledger, prefix: str, leaves: list[str], found: Mapping[str, Any]) -> None:
+def check_history(
+    ledger: Ledger, prefix: str, leaves: list[str], found: Mapping[str, object]
+) -> None:
     """Raise unless a flat checkpoint has the past noise of each leaf that has taken a step."""
     for leaf in leaves:
         paths = [f"{prefix}state/{name}/{leaf}" for name in ledger.plan.noise.form.history]

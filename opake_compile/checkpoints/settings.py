@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from opake_compile.errors import CheckpointError, ConfigurationError
 from opake_compile.tracing.config import RuleConfig, config_of
@@ -14,7 +13,7 @@ NOT_SAVED = "opake_not_saved"
 _WITH = " with "
 
 
-def is_code(value: Any) -> bool:
+def is_code(value: object) -> bool:
     """Whether a saved value stands for one that no checkpoint can hold."""
     return isinstance(value, str) and value == NOT_SAVED
 
@@ -28,7 +27,7 @@ def title(config: RuleConfig) -> str:
     return config.name + (_WITH + json.dumps(options, default=float) if options else "")
 
 
-def read_title(saved: Any, config: RuleConfig) -> tuple[str, dict[str, Any]]:
+def read_title(saved: object, config: RuleConfig) -> tuple[str, dict[str, object]]:
     """The inverse of `title`."""
     name, _, text = str(saved).partition(_WITH)
     try:
@@ -41,10 +40,10 @@ def read_title(saved: Any, config: RuleConfig) -> tuple[str, dict[str, Any]]:
 
 def reconcile(
     config: RuleConfig,
-    ours: Mapping[str, Any],
-    saved: Mapping[str, Any],
-    options: Mapping[str, Any],
-) -> tuple[dict[str, Any], list[str]]:
+    ours: Mapping[str, object],
+    saved: Mapping[str, object],
+    options: Mapping[str, object],
+) -> tuple[dict[str, object], list[str]]:
     """The saved options to restore, and what the optimizer was given in the place of others.
 
     Code cannot be restored, so an optimizer that was given nothing in its place is refused.

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from opake_compile.errors import CheckpointError
 from opake_compile.graph.state_names import SCALES, StateName, parse
 from opake_compile.tracing.config import RuleConfig
+
+_Value = TypeVar("_Value")
 
 
 class TorchOptimizer(NamedTuple):
@@ -24,7 +26,7 @@ class TorchOptimizer(NamedTuple):
     name: str
     keys: set[str]
     state_names: Mapping[str, str]
-    implied: Mapping[str, Any] = {}
+    implied: Mapping[str, object] = {}
 
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
@@ -56,12 +58,14 @@ HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable")
 """The keys of torch's groups that choose an implementation, and not a result."""
 
 # Torch's AdamW is its Adam with this setting, which it imposes on whatever it loads.
-_IMPOSED: dict[str, dict[str, Any]] = {"adamw": {"decoupled_weight_decay": True}}
+_IMPOSED: dict[str, dict[str, object]] = {"adamw": {"decoupled_weight_decay": True}}
 # Adam's and NAdam's groups have all of RAdam's keys, and their state has its names.
 _NOT_RADAMS = {"amsgrad", "momentum_decay"}
 
 
-def translate_group(rule: str, ours: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
+def translate_group(
+    rule: str, ours: dict[str, object], group: dict[str, object]
+) -> dict[str, object]:
     """A saved group in our terms. Raises if our rule would not go on with the same numbers."""
     theirs = TORCH_OPTIMIZERS.get(rule)
     group = {key: value for key, value in group.items() if key not in HOW_IT_RUNS}
@@ -83,22 +87,24 @@ def translate_group(rule: str, ours: dict[str, Any], group: dict[str, Any]) -> d
     return absent | group | dict(theirs.implied) | _IMPOSED.get(rule, {})
 
 
-def crossed(config: RuleConfig, saved_rule: str) -> dict[str, Any] | None:
+def crossed(config: RuleConfig, saved_rule: str) -> dict[str, object] | None:
     """What a class sets in a group of another class's checkpoint, if torch's would take that."""
-    is_shared = bool(config.state_names) and TORCH_OPTIMIZERS.get(
-        saved_rule
-    ) is TORCH_OPTIMIZERS.get(config.name, ())
+    theirs, ours = TORCH_OPTIMIZERS.get(saved_rule), TORCH_OPTIMIZERS.get(config.name)
+    is_shared = bool(config.state_names) and ours is not None and theirs is ours
     return _IMPOSED.get(config.name, {}) if is_shared else None
 
 
-def is_unmade(config: RuleConfig, name: str, value: Any) -> bool:
+def is_unmade(config: RuleConfig, name: str, value: object) -> bool:
     """Whether a saved state says that its first step is still to come, as in torch's SGD."""
     return value is None and config.name == "sgd" and name in ("trace", "momentum_buffer")
 
 
 def for_torch(
-    config: RuleConfig, group: Mapping[str, Any], made: Mapping[str, Any], state: dict[str, Any]
-) -> dict[str, Any]:
+    config: RuleConfig,
+    group: Mapping[str, object],
+    made: Mapping[str, object],
+    state: dict[str, object],
+) -> dict[str, object]:
     """A state for saving, of which the optimizer has `made` a part, as torch's SGD must see it.
 
     That takes a missing buffer for a new one, and dampens the gradient that enters any other.
@@ -116,7 +122,7 @@ def for_torch(
     return state
 
 
-def is_preset(state: Mapping[str, Any]) -> bool:
+def is_preset(state: Mapping[str, object]) -> bool:
     """Whether state with no step has been filled: by hand, or by torch's SGD, which counts none."""
     names = {name for theirs in TORCH_OPTIMIZERS.values() for name in theirs.state_names.values()}
     tensors = [state[name] for name in sorted(names & state.keys())]
@@ -124,8 +130,8 @@ def is_preset(state: Mapping[str, Any]) -> bool:
 
 
 def translate_state(
-    config: RuleConfig, state: Mapping[str, Any], is_torchs: bool
-) -> dict[str, Any]:
+    config: RuleConfig, state: Mapping[str, object], is_torchs: bool
+) -> dict[str, object]:
     """A parameter's saved state, under the names that this config stores it by.
 
     A built-in rule takes its own names or torch's, under which `oc.optim` saves.
@@ -149,7 +155,7 @@ def inverse(names: Mapping[str, str]) -> dict[str, str]:
     return {new: old for old, new in names.items()}
 
 
-def renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+def renamed(state: Mapping[str, _Value], names: Mapping[str, str]) -> dict[str, _Value]:
     """A parameter's state, with new names for some of it."""
     for old, new in names.items():
         if old in state and new in state:

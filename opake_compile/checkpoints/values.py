@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,10 @@ from opake_compile.graph.state_names import has_codes
 from opake_compile.runtime.sharding import is_dtensor, local, sharding_of
 
 VERSION = 4
+_Value = TypeVar("_Value")
 
 
-def check_version(version: Any) -> None:
+def check_version(version: object) -> None:
     """Raise unless this release reads the format."""
     if type(version) is not int or version < 1:
         raise CheckpointError(f"The checkpoint is damaged: its format version is {version!r}.")
@@ -28,7 +29,7 @@ def check_version(version: Any) -> None:
         )
 
 
-def version(is_private: bool, names: Iterable[Any] = ()) -> int:
+def version(is_private: bool, names: Iterable[object] = ()) -> int:
     """The oldest format that holds state of these names, which older releases must not open."""
     return 4 if is_private else 3 if has_codes(names) else 1
 
@@ -42,32 +43,32 @@ def reading() -> Iterator[None]:
         raise CheckpointError(f"The checkpoint is damaged. {error}") from None
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: _Value) -> _Value | Tensor:
     """A value that shares no memory. Saving a view would save its whole buffer."""
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def on_host(value: Any, copy: bool = False) -> Any:
+def on_host(value: _Value, copy: bool = False) -> _Value | Tensor:
     """A value that takes none of a device's memory, which may not hold a second state."""
     if isinstance(value, Tensor) and not (local(value).is_cpu or value.is_meta):
         return value.detach().to("cpu")
     return copy_of(value) if copy else value
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float | Tensor]:
     if isinstance(value, Tensor):
         return value.ndim == 0 and not value.is_complex()
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def count(label: str, value: Any) -> int:
+def count(label: str, value: object) -> int:
     """A step count, which torch keeps as a float tensor."""
     if not _is_number(value) or not float(value).is_integer() or value < 0:
         raise CheckpointError(f"{label} must be a count of steps; the checkpoint has {value!r}.")
     return int(value)
 
 
-def check_variance(label: str, value: Any) -> None:
+def check_variance(label: str, value: object) -> None:
     """Raise if a noise variance is NaN or negative. The correction would stop, or run backwards."""
     if isinstance(value, (Tensor, float)) and not getattr(value, "is_meta", False):
         part = torch.as_tensor(local(value))
@@ -77,7 +78,7 @@ def check_variance(label: str, value: Any) -> None:
             )
 
 
-def like(label: str, template: Any, value: Any) -> Any:
+def like(label: str, template: object, value: object) -> object:
     """A copy of a saved value, with the template's dtype, device, layout and sharding."""
     if not isinstance(template, Tensor):
         if isinstance(template, float) and _is_number(value):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,11 @@ from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.frontend import gradients, private, torchopt_bases
+from opake_compile.frontend.gradients import Magnitude
 from opake_compile.frontend.state import State, columns_of, state_of, tree_of
 from opake_compile.frontend.step import Request, prepare
 from opake_compile.frontend.trees import Tree
+from opake_compile.graph.spec import Shape
 from opake_compile.privacy.ledger import Ledger
 from opake_compile.runtime.engine import Engine
 from opake_compile.runtime.leaves import Leaves, trainable
@@ -63,10 +65,10 @@ class Transformation(GradientTransformation):  # type: ignore[misc]
         """With `privacy=`, the ε that a state's run has spent so far, at the plan's δ."""
         return private.required(_ledger_of(state), "epsilon()").epsilon()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._remake, ()
 
-    def __deepcopy__(self, memo: Any) -> Transformation:
+    def __deepcopy__(self, memo: object) -> Transformation:
         return self  # it never changes, and may hold a process group
 
     def __repr__(self) -> str:
@@ -92,13 +94,13 @@ class _Functional:
         configs = [rule.config for rule in labelling.rules] if labelling else [config]
         settings = settings_of(config.options, zip(configs, self.groups, strict=True))
         self.title = self.name + (settings and WITH + settings)
-        self._models: list[tuple[Any, Leaves]] = []
+        self._models: list[tuple[Mapping[str, Shape], Leaves]] = []
 
     @functools.cached_property
     def engine(self) -> Engine:
         return Engine(self.config)
 
-    def init(self, params: Any) -> State:
+    def init(self, params: object) -> State:
         """The state before the first step, for a pytree of parameters."""
         if isinstance(params, torch.nn.Module):
             raise InputTypeError(
@@ -114,24 +116,22 @@ class _Functional:
         self.engine.noise = ledger.form if ledger else None
         programs = [program for _, _, program in self.engine.leaf_programs(leaves, hypers)]
         self.engine.check_state_names(programs)
-        columns, bases = (
-            self.engine.initial(leaves, flat, hypers),
-            torchopt_bases.bases_of(programs),
-        )
+        columns = self.engine.initial(leaves, flat, hypers)
+        bases = torchopt_bases.bases_of(programs)
         inner = {name: base.init(params) for name, (base, _) in bases.items()}
         run = private.run_of(ledger, leaves, flat) if ledger else None
         return state_of(self.title, 0, False, tree, columns, shapes, inner, run)
 
     def update(
         self,
-        updates: Any,
+        updates: object,
         state: State,
         *,
-        params: Any = None,
+        params: object = None,
         inplace: bool = False,
-        max_norm: Any = None,
-        noise_stddev: Any = None,
-        noisy_squared_grads: Any = None,
+        max_norm: Magnitude | None = None,
+        noise_stddev: Magnitude | None = None,
+        noisy_squared_grads: object = None,
     ) -> tuple[Any, State]:
         """Turn gradients into updates, to be added to the parameters, and give the next state.
 
@@ -155,14 +155,14 @@ class _Functional:
     @_torch.outside_torch_compile
     def _update(
         self,
-        updates: Any,
+        updates: object,
         state: State,
-        params: Any,
+        params: object,
         inplace: bool,
-        max_norm: Any,
-        noise: tuple[Any, Any],
+        max_norm: Magnitude | None,
+        noise: tuple[Magnitude | None, object],
         undo: list[Callable[[], None]],
-    ) -> tuple[Any, State]:
+    ) -> tuple[object, State]:
         if not isinstance(state, State) or state.rule.partition(WITH)[0] != self.name:
             found = f"that of {state.rule}" if isinstance(state, State) else type(state).__name__
             raise InputTypeError(f"state must come from {self.name}'s init; got {found}.")
@@ -187,7 +187,8 @@ class _Functional:
             leaves = self._leaves(tree, state.shapes, flat, "parameter", 0)
         squares = streams.squares
         squares = None if squares is None else tree.flatten(squares, "squared gradients")
-        given, columns = gradients.Streams(grads, squares, streams.sigma), columns_of(state)
+        given = gradients.Streams(grads, squares, streams.sigma)
+        columns = columns_of(state)
         earlier = (state.step, state.paired, state.inner, tree, sensitivity)
         request = Request(leaves, given, tree.paths, flat, self.groups, columns, *earlier)
         mode = Mode.REUSE_STATE if inplace else Mode.PURE
@@ -212,7 +213,14 @@ class _Functional:
         step.privacy.commit()
         return result
 
-    def _leaves(self, tree: Tree, shapes: Any, tensors: list[Any], what: str, lead: int) -> Leaves:
+    def _leaves(
+        self,
+        tree: Tree,
+        shapes: Mapping[str, Shape],
+        tensors: Sequence[torch.Tensor | None],
+        what: str,
+        lead: int,
+    ) -> Leaves:
         """The description of the model, which is kept because plans are found by it."""
         for known, leaves in self._models:
             if known == shapes and leaves.names == tree.names and leaves.describes(tensors, lead):

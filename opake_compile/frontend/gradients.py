@@ -8,7 +8,7 @@ import numbers
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from torch import Tensor
 
@@ -20,6 +20,16 @@ from opake_compile.graph.sources import SIGMA
 from opake_compile.tracing.config import primitive
 
 
+class PerGroup(Protocol):
+    """A number for each leaf, as Opake's class of this name has."""
+
+    def for_path(self, path: Path, /) -> SupportsFloat: ...
+
+
+Magnitude = SupportsFloat | PerGroup
+"""A bound or a σ: a number, a 0-d tensor, or one for each group of leaves."""
+
+
 @dataclass(frozen=True)
 class NoisedPytree:
     """Gradients that were clipped to `max_norm` and then given Gaussian noise.
@@ -29,8 +39,8 @@ class NoisedPytree:
     """
 
     pytree: Any
-    max_norm: Any
-    noise_stddev: Any
+    max_norm: Magnitude
+    noise_stddev: Magnitude
 
 
 class SecondMomentNoiseOutput(NamedTuple):
@@ -45,10 +55,10 @@ class Streams(NamedTuple):
 
     grads: Any
     squares: Any
-    sigma: Any
+    sigma: Magnitude | None
 
 
-def _unwrap(stream: Any, what: str) -> tuple[Any, Any, bool]:
+def _unwrap(stream: Any, what: str) -> tuple[object, Magnitude | None, bool]:
     """The tensors, σ, and whether they were in a `NoisedPytree`."""
     has_fields = hasattr(stream, "pytree") and hasattr(stream, "max_norm")
     if has_fields and hasattr(stream, "noise_stddev"):
@@ -61,7 +71,7 @@ def _unwrap(stream: Any, what: str) -> tuple[Any, Any, bool]:
     return stream, None, False
 
 
-def unwrap(grads: Any, noise_stddev: Any, noisy_squared_grads: Any) -> Streams:
+def unwrap(grads: Any, noise_stddev: Magnitude | None, noisy_squared_grads: object) -> Streams:
     """Sort out the arguments of `update` and `step`."""
     if grads is None and noisy_squared_grads is None:
         return Streams(None, None, noise_stddev)
@@ -84,7 +94,7 @@ def unwrap(grads: Any, noise_stddev: Any, noisy_squared_grads: Any) -> Streams:
     return Streams(grads, squares, noise_stddev if sigma is None else sigma)
 
 
-def _checked(sigma: Any, label: str) -> Number:
+def _checked(sigma: object, label: str) -> Number:
     if type(sigma) is float and 0 <= sigma < math.inf:
         return sigma
     sigma = primitive(sigma)
@@ -102,7 +112,9 @@ def _checked(sigma: Any, label: str) -> Number:
     return float(sigma)
 
 
-def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> Number | list[Number]:
+def sigmas(
+    sigma: Any, paths: Sequence[Path], grads: Sequence[Tensor | None]
+) -> Number | list[Number]:
     """The one σ, or each leaf's."""
     if not hasattr(sigma, "for_path"):
         return 0.0 if sigma is None else _checked(sigma, "noise_stddev")
@@ -123,7 +135,9 @@ def sigmas(sigma: Any, paths: Sequence[Path], grads: Sequence[Any]) -> Number | 
     return result
 
 
-def require_all(names: Sequence[str], grads: Sequence[Any], wanted: Iterable[int]) -> None:
+def require_all(
+    names: Sequence[str], grads: Sequence[Tensor | None], wanted: Iterable[int]
+) -> None:
     """Refuse a worker's step in which one of these leaves has no gradient."""
     for i in wanted:
         if grads[i] is None:

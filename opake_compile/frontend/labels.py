@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.frontend.functional import Labelling, Transformation
@@ -15,7 +14,7 @@ from opake_compile.tracing.config import config_of
 from opake_compile.tracing.options import Options
 
 
-def by_label(rules: Mapping[str, Transformation], labels: Any) -> Transformation:
+def by_label(rules: Mapping[str, Transformation], labels: object) -> Transformation:
     """An optimizer that steps each leaf with the rule of its label.
 
     A privacy plan spans all the leaves, and so do global sums that mean the same in each rule. An

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -13,7 +13,7 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.frontend.trees import Path, Tree, mismatch, names_of
 
 
-def _identity(tensor: Any) -> Any:
+def _identity(tensor: Tensor) -> Hashable:
     """Equal for tied tensors, also where `detach` has made two objects of them."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or not tensor.data_ptr():
@@ -56,7 +56,7 @@ def find_parameters(model: Any) -> Found:
     """The parameters of a module, a sequence, parameter groups or a pytree."""
     tree = None
     if isinstance(model, torch.nn.Module):
-        named: Iterable[tuple[str, Any]] = model.named_parameters(remove_duplicate=False)
+        named: Iterable[tuple[str, object]] = model.named_parameters(remove_duplicate=False)
     else:
         if isinstance(model, (set, frozenset)):
             raise InputTypeError("The parameters need an order, which a set lacks. Pass a list.")
@@ -75,7 +75,7 @@ def find_parameters(model: Any) -> Found:
                     model, none_is_leaf=True, namespace=__name__
                 )
             named = zip(names_of(paths), leaves, strict=True)
-    first: dict[Any, Tensor] = {}
+    first: dict[Hashable, Tensor] = {}
     by_name, duplicates = {}, []
     for name, tensor in named:
         if isinstance(tensor, Tensor):
@@ -105,10 +105,10 @@ class Matcher:
         place = {id(param): i for i, param in enumerate(params)}
         self._place = {name: place[id(p)] for name, p in aliases.items() if id(p) in place}
         self._place.update((name, i) for i, name in enumerate(names))
-        self._last: tuple[Any, list[int | None], list[Path]] = (None, [], [])
+        self._last: tuple[optree.PyTreeSpec | None, list[int | None], list[Path]] = (None, [], [])
         self._is_in_order = False
 
-    def match(self, tree: Any, what: str) -> tuple[list[Any], list[Path]]:
+    def match(self, tree: Any, what: str) -> tuple[list[Tensor | None], list[Path]]:
         """For each parameter, its leaf of the tree and that leaf's path."""
         leaves, spec = optree.tree_flatten(tree, none_is_leaf=True)
         if spec != self._last[0]:
@@ -117,11 +117,12 @@ class Matcher:
         _, places, paths = self._last
         if self._is_in_order:
             return leaves, paths
-        result: list[Any] = [None] * len(self._params)
+        result: list[Tensor | None] = [None] * len(self._params)
         for i, leaf in zip(places, leaves, strict=True):
             if i is None or leaf is None:
                 continue
-            if result[i] is not None and result[i] is not leaf and not result[i].equal(leaf):
+            earlier = result[i]
+            if earlier is not None and earlier is not leaf and not earlier.equal(leaf):
                 raise ConfigurationError(
                     f"{self._names[i]!r} is tied, and its names have different {what}. Give one "
                     "gradient for it, the sum of its uses, and None under its other names."
@@ -130,7 +131,7 @@ class Matcher:
         return result, paths
 
     def _places(
-        self, paths: list[Path], leaves: list[Any], what: str
+        self, paths: list[Path], leaves: Sequence[object], what: str
     ) -> tuple[list[int | None], list[Path]]:
         names, everything = names_of(paths), range(len(self._params))
         places = [self._place.get(name) for name in names]

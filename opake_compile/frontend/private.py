@@ -9,7 +9,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, InputTypeError
+from opake_compile.frontend.gradients import Magnitude
 from opake_compile.graph.sources import GRAD, Scalar
 from opake_compile.privacy import checks
 from opake_compile.privacy.ledger import Ledger, Release
@@ -26,6 +27,7 @@ from opake_compile.runtime.leaves import Leaf, Leaves
 from opake_compile.runtime.sharding import is_dtensor, local
 from opake_compile.tracing.options import Options
 
+_Entry = TypeVar("_Entry")
 _NARROW = {torch.bfloat16, torch.float16}
 _SAMPLED_LEAVES, _SAMPLED_ELEMENTS = 4, 4096
 ONE_SET = (
@@ -44,7 +46,7 @@ class ClippedPytree:
     """
 
     pytree: Any
-    max_norm: Any
+    max_norm: Magnitude
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,17 +64,17 @@ class Run:
     frozen: frozenset[int] = frozenset()
     live: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
 
-    def __deepcopy__(self, memo: Any) -> Run:
+    def __deepcopy__(self, memo: object) -> Run:
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Run, (self.ledger, self.leaves, self.frozen)
 
     def params(self) -> list[Tensor]:
         """The parameters that may have a `.grad`."""
         return [param for ref in self.live.values() if (param := ref()) is not None]
 
-    def check(self, names: Sequence[str], grads: Sequence[Any]) -> None:
+    def check(self, names: Sequence[str], grads: Sequence[Tensor | None]) -> None:
         """Raise if a leaf was frozen or unfrozen since `init`."""
         for i in self.frozen:
             if grads[i] is not None:
@@ -81,13 +83,13 @@ class Run:
             if grads[i] is None and (param := ref()) is not None and not param.requires_grad:
                 raise _changed(names[i], "is frozen, but was trained")
 
-    def trained(self, tensors: list[Any]) -> list[Any]:
+    def trained(self, tensors: Sequence[_Entry]) -> list[_Entry | None]:
         """The tensors, with `None` for each frozen leaf."""
         return [None if i in self.frozen else tensor for i, tensor in enumerate(tensors)]
 
-    def filled(self, grads: Sequence[Any]) -> list[Any]:
+    def filled(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients, with zeros for each trained leaf that has none."""
-        pairs = zip(self.trained(list(self.leaves)), grads, strict=True)
+        pairs = zip(self.trained(self.leaves), grads, strict=True)
         return [zeros(leaf) if leaf and grad is None else grad for leaf, grad in pairs]
 
 
@@ -149,8 +151,8 @@ def drop_grads(params: Iterable[Tensor]) -> None:
 
 
 def unwrap(
-    ledger: Ledger | None, grads: Any, max_norm: Any, *noise: Any
-) -> tuple[Any, Sensitivity | None]:
+    ledger: Ledger | None, grads: Any, max_norm: Any, *noise: object
+) -> tuple[object, Sensitivity | None]:
     """The gradients and their bound. `noise` are the step's arguments that describe noise."""
     if ledger is None and max_norm is None:
         return grads, None
@@ -196,10 +198,10 @@ def completed(
     sensitivity: Sensitivity,
     step: int,
     leaves: Leaves,
-    grads: Sequence[Any],
-    counts: Sequence[Any],
+    grads: Sequence[Tensor | None],
+    counts: Sequence[int | Tensor],
     skips: bool,
-) -> list[Any]:
+) -> list[Tensor | None]:
     """The gradients of a step that the run allows, with zeros for each trained leaf that has none.
 
     A leaf that was skipped would tell which leaves the batch touched.
@@ -239,7 +241,7 @@ class Step(NamedTuple):
     ledger: Ledger
     release: Release
     names: str
-    grads: Sequence[Any]
+    grads: Sequence[Tensor]
 
     def begin(self) -> None:
         """Note that its writes start."""
@@ -319,7 +321,7 @@ def _check_meshes(leaves: Sequence[Leaf | None], group: dist.ProcessGroup) -> No
             )
 
 
-def _fingerprint(grads: Sequence[Any]) -> str:
+def _fingerprint(grads: Sequence[Tensor | None]) -> str:
     """A digest of a few replicated gradients. It differs between ranks that did not sum them."""
     digest = hashlib.sha256()
     whole = [g for g in grads if g is not None and not is_dtensor(g)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from opake_compile.compiler.probe import Probe
 from opake_compile.errors import ConfigurationError
@@ -23,7 +22,7 @@ from opake_compile.tracing.options import OPTION_DEFAULTS, Options, declared_by
 _Parameter = inspect.Parameter
 
 
-def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
+def rule(function: Callable[..., object]) -> Callable[..., Transformation]:
     """Make an optimizer factory of `function(g, p, state, ...)`, which returns one leaf's update.
 
     The factory takes the function's further arguments and the compiler's options.
@@ -36,7 +35,7 @@ def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
     signature = _factory_signature(function)
 
     @functools.wraps(function)
-    def factory(*args: Any, **kwargs: Any) -> Transformation:
+    def factory(*args: object, **kwargs: object) -> Transformation:
         # Kept to one call, since cloudpickle copies this function and all that it names.
         return _called(factory, function, signature, args, kwargs)
 
@@ -46,10 +45,10 @@ def rule(function: Callable[..., Any]) -> Callable[..., Transformation]:
 
 def _called(
     factory: Callable[..., Transformation],
-    function: Callable[..., Any],
+    function: Callable[..., object],
     signature: inspect.Signature,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> Transformation:
     given = dict(kwargs)
     passes = given.get("passes", ())
@@ -78,7 +77,7 @@ def _called(
     return Transformation(config, functools.partial(factory, *args, **kwargs))
 
 
-def _factory_signature(function: Callable[..., Any]) -> inspect.Signature:
+def _factory_signature(function: Callable[..., object]) -> inspect.Signature:
     if not inspect.isfunction(function):
         raise ConfigurationError(f"@oc.rule decorates a function; got {function!r}.")
     parameters = list(inspect.signature(function).parameters.values())

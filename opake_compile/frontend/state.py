@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,9 +14,15 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.frontend.private import Run
 from opake_compile.frontend.trees import Tree
+from opake_compile.graph.spec import Shape
 from opake_compile.graph.state_names import SCALES, StateName
 from opake_compile.runtime.state import StateColumns
 from opake_compile.runtime.state_conversion import StoredState
+
+# All of a state but its tensors: rule, step, paired, shapes, structure, other leaves and run.
+_Rest = tuple[
+    str, int, bool, tuple[tuple[str, Shape], ...], optree.PyTreeSpec, tuple[object, ...], Run | None
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +65,7 @@ class State:
             raise AttributeError(f"The state has no {name!r}; it has {sorted(slots)}.")
         return slots[name]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         # Pickling a view would pickle its whole buffer, once for each leaf in it.
         tensors, rest = _flatten(self)
         own = _unflatten(
@@ -91,8 +98,8 @@ def state_of(
     paired: bool,
     tree: Tree,
     state: StateColumns,
-    shapes: Any,
-    inner: dict[str, Any],
+    shapes: dict[str, Shape],
+    inner: dict[str, object],
     privacy: Run | None = None,
 ) -> State:
     """The inverse of `columns_of`."""
@@ -102,7 +109,7 @@ def state_of(
     return result
 
 
-def _flatten(state: State) -> tuple[list[Any], Any]:
+def _flatten(state: State) -> tuple[list[Tensor], _Rest]:
     """Only tensors are children, so that `vmap` and `tree_map` leave the counts alone."""
     trees: Any = (state.steps, state.slots, state.inner)
     leaves, spec = optree.tree_flatten(trees, none_is_leaf=True)
@@ -113,10 +120,11 @@ def _flatten(state: State) -> tuple[list[Any], Any]:
     return list(itertools.compress(leaves, is_child)), (*rest, state.privacy)
 
 
-def _unflatten(tensors: Any, rest: Any) -> State:
+def _unflatten(tensors: Iterable[object], rest: _Rest) -> State:
     rule, step, paired, shapes, spec, others, privacy = rest
     children = iter(tensors)
-    steps, slots, inner = spec.unflatten([next(children) if x is ... else x for x in others])
+    trees: Any = spec.unflatten([next(children) if x is ... else x for x in others])
+    steps, slots, inner = trees
     state = State(rule, step, paired, steps, slots, dict(shapes), inner, privacy)
     vars(state).update(_is_child=[x is ... for x in others])
     return state

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,12 +41,12 @@ class Request(NamedTuple):
     leaves: Leaves
     streams: gradients.Streams
     paths: Sequence[Path]
-    params: list[Any] | None
+    params: list[Tensor | None] | None
     groups: Sequence[Group]
     state: StateColumns
     step: int
     paired: bool
-    inner: dict[str, Any]
+    inner: dict[str, object]
     tree: Tree
     privacy: private.Sensitivity | None = None
 
@@ -58,10 +58,10 @@ class Prepared:
     schedule: Schedule
     inputs: Inputs
     paired: bool
-    inner: dict[str, Any]
+    inner: dict[str, object]
     privacy: private.Step | None
 
-    def take(self, engine: Engine, commit: Callable[[], None] | None = None) -> list[Any]:
+    def take(self, engine: Engine, commit: Callable[[], None] | None = None) -> list[Tensor | None]:
         """Take the step, and give the updates. `commit` runs after the last write."""
         if self.privacy is None:
             return engine.step(self.schedule, self.inputs, commit)
@@ -81,7 +81,7 @@ def prepare(
         counts, skips = request.state.columns["step"], bool(options["skip_nonfinite"])
         grads = private.completed(sensitivity, request.step, leaves, streams.grads, counts, skips)
         streams, engine.noise = streams._replace(grads=grads), sensitivity.ledger.form
-    tensors: dict[Source, list[Any]] = {
+    tensors: dict[Source, list[Tensor | None]] = {
         GRAD: leaves.checked(GRAD, "gradient", streams.grads, options)
     }
     if request.params is not None:

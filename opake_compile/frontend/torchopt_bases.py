@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol
 
 from opake_compile.compiler.program import Program
 from opake_compile.frontend.trees import Tree
@@ -13,14 +13,24 @@ from opake_compile.runtime.schedule import Schedule
 from opake_compile.tracing.options import Options
 
 
-def bases_of(programs: Iterable[Program]) -> dict[str, tuple[Any, str | None]]:
+class Base(Protocol):
+    """A TorchOpt `GradientTransformation`. All that it takes and gives are pytrees."""
+
+    def init(self, params: object, /) -> object: ...
+
+    def update(
+        self, updates: object, state: object, /, *, params: object, inplace: bool
+    ) -> tuple[object, object]: ...
+
+
+def bases_of(programs: Iterable[Program]) -> dict[str, tuple[Base, str | None]]:
     """By name, each base and the state that stands for its parameters, if any does."""
     return {name: base for program in programs for name, base in program.graph.foreign.items()}
 
 
 def run_bases(
-    schedule: Schedule, inputs: Inputs, inner: dict[str, Any], tree: Tree, options: Options
-) -> dict[str, Any]:
+    schedule: Schedule, inputs: Inputs, inner: dict[str, object], tree: Tree, options: Options
+) -> dict[str, object]:
     """Add each base's updates to the inputs, and give the bases' new states."""
     inner, params = dict(inner), inputs.tensors.get(PARAM)
     for name, (base, slot) in bases_of(schedule.programs).items():

@@ -20,7 +20,7 @@ def names_of(paths: Sequence[Path]) -> list[str]:
     return [n if counts[n] == 1 else repr(path) for n, path in zip(dotted, paths, strict=True)]
 
 
-def listing(names: Iterable[Any], most: int = 4) -> str:
+def listing(names: Iterable[object], most: int = 4) -> str:
     """A few names, for an error."""
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
@@ -61,6 +61,6 @@ class Tree:
             raise mismatch(what, missing, [name for name in found if name not in ours])
         return [found[name] for name in self.names]
 
-    def unflatten(self, leaves: Sequence[Any]) -> Any:
+    def unflatten(self, leaves: Sequence[object]) -> Any:
         """A tree of this structure."""
         return self.spec.unflatten(leaves)

@@ -100,7 +100,7 @@ class WeightMonitor:
         return set(itertools.compress(self._params, is_new.tolist()))
 
 
-def restart(program: Program, param: Tensor, state: dict[str, Any]) -> None:
+def restart(program: Program, param: Tensor, state: dict[str, Tensor]) -> None:
     """Set every copy of a parameter that its state has to the parameter."""
     copies = [
         name

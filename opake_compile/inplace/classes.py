@@ -36,7 +36,7 @@ class RuleOptimizer(CompiledOptimizer):
         cls,
         rule: Rule | None = None,
         torch_class: type[torch.optim.Optimizer] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init_subclass__(**kwargs)
         if rule is None:
@@ -45,10 +45,8 @@ class RuleOptimizer(CompiledOptimizer):
         cls._rule, cls._state_names = staticmethod(rule), {}
         parameters = [_PARAMS, *own.values()]
         if torch_class is not None:
-            known, theirs = (
-                TORCH_OPTIMIZERS[rule.__name__],
-                inspect.signature(torch_class).parameters,
-            )
+            known = TORCH_OPTIMIZERS[rule.__name__]
+            theirs = inspect.signature(torch_class).parameters
             cls._state_names = known.state_names
             parameters = [*theirs.values()] + [
                 p.replace(kind=p.KEYWORD_ONLY, default=known.implied.get(name, p.default))
@@ -58,7 +56,7 @@ class RuleOptimizer(CompiledOptimizer):
         cls._signature = inspect.Signature(parameters)
 
         # Command lines and config systems read the signature of `__init__`, so each class has one.
-        def __init__(self: RuleOptimizer, /, *args: Any, **kwargs: Any) -> None:
+        def __init__(self: RuleOptimizer, /, *args: object, **kwargs: object) -> None:
             RuleOptimizer.__init__(self, *args, **kwargs)
 
         first = _Parameter("self", _Parameter.POSITIONAL_OR_KEYWORD)
@@ -66,7 +64,7 @@ class RuleOptimizer(CompiledOptimizer):
         __init__.__qualname__ = f"{cls.__qualname__}.__init__"
         cls.__init__ = __init__  # type: ignore[method-assign]
 
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, /, *args: object, **kwargs: object) -> None:
         # `type(optimizer)(params, **optimizer.defaults)` brings the groups' bookkeeping along.
         kwargs = {key: value for key, value in kwargs.items() if not key.startswith("opake_")}
         rule = type(self)._rule

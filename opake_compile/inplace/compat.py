@@ -7,7 +7,7 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsFloat
 
 import torch.distributed as dist
 from torch import Tensor
@@ -38,14 +38,18 @@ _STATE_KEYS = {"exp_avg", "exp_avg_sq", "square_avg", "acc_delta", "sum"}
 _RESTING = {"momentum_buffer": "trace", "max_exp_avg_sq": "nu_max", "grad_avg": "mu"}
 
 
-class StateDict(collections.defaultdict[Tensor, Any]):
+class StateDict(collections.defaultdict[Tensor, dict[str, object]]):
     """An optimizer's `state`, which tells it when it is asked whether it is empty.
 
     `torch.distributed.checkpoint` asks that, and then loads of a flattened checkpoint only the
     names that each parameter has. Ours has no tensors before its first gradient.
     """
 
-    def __init__(self, items: Mapping[Tensor, Any], on_asking: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        items: Mapping[Tensor, dict[str, object]],
+        on_asking: Callable[[], Callable[[], None] | None],
+    ) -> None:
         super().__init__(dict, items)
         self._on_asking = on_asking
 
@@ -54,7 +58,7 @@ class StateDict(collections.defaultdict[Tensor, Any]):
             announce()
         return len(self) > 0
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return collections.defaultdict, (dict,), None, None, iter(self.items())
 
     def copy(self) -> Any:
@@ -66,10 +70,10 @@ class StateDict(collections.defaultdict[Tensor, Any]):
 class LrFunction:
     """A function of the step, as a group holds it. It refuses to be scaled by a scheduler."""
 
-    def __init__(self, function: Callable[[int], Any]) -> None:
+    def __init__(self, function: Callable[[int], SupportsFloat]) -> None:
         self.function = function
 
-    def __call__(self, step: int) -> Any:
+    def __call__(self, step: int) -> SupportsFloat:
         return self.function(step)
 
     def __eq__(self, other: object) -> bool:
@@ -81,7 +85,7 @@ class LrFunction:
     def __repr__(self) -> str:
         return repr(self.function)
 
-    def refuse(self, *_: Any) -> NoReturn:
+    def refuse(self, *_: object) -> NoReturn:
         """Raise the error that says to choose."""
         raise ConfigurationError(
             "lr is a schedule function, and a scheduler, or a trainer's own, wants to set it too. "
@@ -91,12 +95,12 @@ class LrFunction:
     __mul__ = __rmul__ = __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __float__ = refuse
 
 
-def foreign_keys(group: Mapping[str, Any], config: RuleConfig) -> list[str]:
+def foreign_keys(group: Mapping[str, object], config: RuleConfig) -> list[str]:
     """The keys of a group that someone expects to act, and that its rule does not read."""
     return sorted((group.keys() & {*_GROUP_KEYS, *config.options}) - config.addresses.keys())
 
 
-def check_idle(group: Mapping[str, Any], key: str, config: RuleConfig) -> None:
+def check_idle(group: Mapping[str, object], key: str, config: RuleConfig) -> None:
     """Refuse such a key unless it asks for nothing."""
     value, options = group.get(key), config.options
     if key in options:  # ZeroRedundancyOptimizer repeats every argument in every group
@@ -114,7 +118,9 @@ def _own_name(stored: str) -> str:
     return parse(stored).name
 
 
-def check_state(names: Sequence[str], states: Iterable[Mapping[str, Any]], own: list[str]) -> None:
+def check_state(
+    names: Sequence[str], states: Iterable[Mapping[str, object]], own: list[str]
+) -> None:
     """Refuse state under one of torch's names, unless the rule keeps its own under it."""
     used = set(map(_own_name, own))
     for name, state in zip(names, states, strict=True):

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from opake_compile.compiler.program import Program
 from opake_compile.graph.graph import Slot
-from opake_compile.graph.host import HostFunction
+from opake_compile.graph.host import HostFunction, Number
 from opake_compile.graph.sources import STEP, Total
 from opake_compile.graph.state_names import SKIPPED, has_codes
 from opake_compile.runtime.hyperparameters import Hyperparameters
@@ -35,7 +35,7 @@ def _sum(tensor: Any) -> float:
     return float(total.full_tensor() if is_dtensor(total) else total)
 
 
-def _floor(slot: Slot, name: str, state: Mapping[str, Any], hypers: GroupValues) -> Any:
+def _floor(slot: Slot, name: str, state: Mapping[str, Number], hypers: GroupValues) -> Number:
     """The floor under `v − φ` at the last step, in the units in which `v` is stored."""
     numbers = hypers.numbers | {STEP: state["step"]}
     absolute, relative, hat = (
@@ -66,11 +66,8 @@ def _noise(program: Program, state: Mapping[str, Any], hypers: GroupValues) -> l
     tracked = [item for item in tracked if item[2]] or tracked
     means = [0.0] * 4
     for moment, name, _ in tracked:
-        v, phi, bound = (
-            torch.as_tensor(state[moment]).double(),
-            state[name],
-            state[name] + _floor(slots[name], name, state, hypers),
-        )
+        v, phi = torch.as_tensor(state[moment]).double(), state[name]
+        bound = phi + _floor(slots[name], name, state, hypers)
         for i, value in enumerate((phi + 0 * v, v, v <= bound, torch.ones_like(v))):
             means[i] += _sum(value) / v.numel() / len(tracked)
     return means
@@ -98,13 +95,13 @@ def _rms(last: LastStep | None) -> float | None:
 def diagnose(
     options: Options,
     leaves: Sequence[tuple[int, Leaf, Program]],
-    states: Sequence[Mapping[str, Any]],
+    states: Sequence[Mapping[str, Number]],
     hypers: Hyperparameters,
     last: LastStep | None,
 ) -> dict[str, Any]:
     """The figures of `CompiledOptimizer.diagnostics`."""
     rms = _rms(last)
-    per_leaf: dict[str, Any] = {}
+    per_leaf: dict[str, dict[str, float | None]] = {}
     overall = [0.0] * 4
     for index, leaf, program in leaves:
         means, factor = _noise(program, states[index], hypers[leaf.group]), None

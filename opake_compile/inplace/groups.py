@@ -46,12 +46,14 @@ class GroupedOptimizer(torch.optim.Optimizer):
     _labelled: Sequence[str] = ()
     _is_announced = False
 
-    def __init__(self, opt: Transformation, model: Any) -> None:
+    def __init__(self, opt: Transformation, model: object) -> None:
         if not isinstance(opt, Transformation):
             raise InputTypeError(
                 f"oc.compile takes a rule that was called, such as adamw(lr=1e-3); got {opt!r}."
             )
-        self._opt, self._inner, self._under_zero = opt, dict[str, Any](), compat.is_made_by_zero()
+        self._opt = opt
+        self._inner: dict[str, object] = {}
+        self._under_zero = compat.is_made_by_zero()
         params, self._aliases, self._tree, self._duplicates = find_parameters(model)
         if opt.labelling is not None:
             params, self._labelled = _labelled(opt.labelling, self._aliases), list(self._aliases)
@@ -71,12 +73,12 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._engine = Engine(self._opt.config)
         self._known: ParameterIndex | None = None
         self._leaves = Leaves([], [], [])
-        self._first_group: dict[str, Any] = {}
+        self._first_group: dict[str, object] = {}
         self._mirror = GroupMirror()
         if self._ledger is not None:
             private.catch_grad_scaler(self)
 
-    def _set_options(self, options: dict[str, Any]) -> None:
+    def _set_options(self, options: dict[str, object]) -> None:
         self._opt = _with_options(self._opt, options)
         self._engine, self._leaves = Engine(self._opt.config), Leaves([], [], [])
 
@@ -92,13 +94,13 @@ class GroupedOptimizer(torch.optim.Optimizer):
             self.state, self._is_announced = state, False
             self._mirror.show(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         own: tuple[str, ...] = ("_opt", "_aliases", "_tree", "_duplicates", "_inner", "_under_zero")
         own += ("_is_made", "_ledger", "_labelled")
         self._mirror.take_edits(self)
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if "_opt" in state:
             self._reset()
@@ -142,7 +144,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
                 self.param_groups.pop()
                 raise
 
-    def _fill_from_own_rule(self, group: dict[str, Any]) -> None:
+    def _fill_from_own_rule(self, group: dict[str, object]) -> None:
         config = self._engine.config_for(group)
         if config is not self._opt.config:
             group.update(config.defaults | group | {RULE: config.name})
@@ -270,12 +272,12 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._model()
         return self._engine.resolve(self.param_groups, self.param_groups[0][STEP])
 
-    def _described(self, wanted: Callable[[Tensor], Any]) -> Leaves:
+    def _described(self, wanted: Callable[[Tensor], bool]) -> Leaves:
         model = self._model()
         params = [p if not is_lazy(p) and wanted(p) else None for p in model.params]
         return Leaves(model.names, model.groups, trainable(model.names, params))
 
-    def _programs(self, wanted: Callable[[Tensor], Any]) -> list[tuple[int, Leaf, Program]]:
+    def _programs(self, wanted: Callable[[Tensor], bool]) -> list[tuple[int, Leaf, Program]]:
         return self._engine.leaf_programs(self._described(wanted), self._hypers(), in_place=True)
 
     def _has_started(self, param: Tensor) -> bool:
@@ -286,7 +288,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
 _OWN = {STEP: 0, TRAINING: True, PAIRED: False}
 
 
-def _with_options(opt: Transformation, options: dict[str, Any]) -> Transformation:
+def _with_options(opt: Transformation, options: dict[str, object]) -> Transformation:
     config = dataclasses.replace(opt.config, options=opt.config.options.changed(**options))
     return Transformation(config, functools.partial(_with_options, opt, options), opt.labelling)
 
@@ -315,12 +317,12 @@ def _places(
     return {param: places[first[param]] for param in by_name.values()}
 
 
-def _labelled(labelling: Labelling, by_name: dict[str, Tensor]) -> list[dict[str, Any]]:
+def _labelled(labelling: Labelling, by_name: dict[str, Tensor]) -> list[dict[str, object]]:
     """A parameter group for each label that has parameters."""
     if not by_name:
         raise InputTypeError("by_label needs a module or a pytree, whose names its labels have.")
     places = _places(labelling, by_name, {p for p in by_name.values() if p.requires_grad})
-    groups = [
+    groups: list[dict[str, object]] = [
         {"params": [param for param, place in places.items() if place == i], "rule": rule}
         for i, rule in enumerate(labelling.rules)
     ]

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from opake_compile.compiler.program import Program
+from opake_compile.graph.host import Number
+from opake_compile.graph.sums import RuleCall
 from opake_compile.inplace import compat
 from opake_compile.runtime.hyperparameters import Hyperparameters
 from opake_compile.runtime.leaves import Leaf
@@ -19,9 +21,9 @@ class GroupMirror:
 
     def __init__(self) -> None:
         self._holders: dict[tuple[int, str], list[tuple[Tensor, str]]] = {}
-        self._starts: dict[tuple[int, str], Any] = {}
-        self._values: dict[tuple[int, str], Any] = {}
-        self._owners: dict[tuple[int, str], Any] = {}
+        self._starts: dict[tuple[int, str], Number] = {}
+        self._values: dict[tuple[int, str], Number] = {}
+        self._owners: dict[tuple[int, str], tuple[RuleCall, str]] = {}
         self._is_hooked = False
 
     def follow(
@@ -78,9 +80,9 @@ class GroupMirror:
                             optimizer.state[param][name] = value
 
 
-def _take_edits(optimizer: Any, *_: Any) -> None:
+def _take_edits(optimizer: Any, *_: object) -> None:
     optimizer._mirror.take_edits(optimizer)
 
 
-def _show(optimizer: Any, *_: Any) -> None:
+def _show(optimizer: Any, *_: object) -> None:
     optimizer._mirror.show(optimizer)

@@ -17,6 +17,7 @@ from opake_compile.checkpoints import flat, values
 from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
 from opake_compile.frontend import gradients, private
+from opake_compile.frontend.functional import Transformation
 from opake_compile.frontend.parameters import ParameterIndex, check_duplicates, trained
 from opake_compile.frontend.step import Request, prepare
 from opake_compile.frontend.trees import listing
@@ -34,7 +35,7 @@ from opake_compile.tracing.config import settings_of
 _grad = operator.attrgetter("grad")
 
 
-def compile(opt: Any, model: Any) -> CompiledOptimizer:
+def compile(opt: Transformation, model: object) -> CompiledOptimizer:
     """A `torch.optim.Optimizer` that steps `model` in place with the rule of `opt`.
 
     `model` is a module, parameters (named or not), parameter groups or a pytree of tensors. The
@@ -59,19 +60,19 @@ class CompiledOptimizer(GroupedOptimizer):
         self._watch = averages.WeightMonitor()
         self._engine.noise = self._ledger.form if self._ledger else None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state = {param: checkpoints.copied(own) for param, own in self.state.items()}
         return super().__getstate__() | {"state": collections.defaultdict(dict, state)}
 
     @_torch.optimizer_step
     def step(
         self,
-        closure: Callable[[], Any] | None = None,
+        closure: Callable[[], object] | None = None,
         *,
-        grads: Any = None,
-        max_norm: Any = None,
-        noise_stddev: Any = None,
-        noisy_squared_grads: Any = None,
+        grads: object = None,
+        max_norm: gradients.Magnitude | None = None,
+        noise_stddev: gradients.Magnitude | None = None,
+        noisy_squared_grads: object = None,
     ) -> Any:
         """Update the parameters, and return the closure's loss if there is a closure.
 
@@ -174,8 +175,8 @@ class CompiledOptimizer(GroupedOptimizer):
         step.take(self._engine, commit)
 
     def _privately_trained(
-        self, model: ParameterIndex, streams: gradients.Streams, grads: list[Any]
-    ) -> list[Any]:
+        self, model: ParameterIndex, streams: gradients.Streams, grads: list[Tensor | None]
+    ) -> list[Tensor | None]:
         """Where nothing requires grad, the model is either frozen or made of bare tensors."""
         if any(param.requires_grad for param in model.params):
             self._has_flags = True
@@ -201,7 +202,9 @@ class CompiledOptimizer(GroupedOptimizer):
         except KeyError:  # someone put a plain dict in the state's place
             return [self.state.setdefault(param, {}) for param in model.params]
 
-    def _taking_part(self, model: ParameterIndex, grads: list[Any], count: int) -> list[Any]:
+    def _taking_part(
+        self, model: ParameterIndex, grads: list[Tensor | None], count: int
+    ) -> list[Tensor | None]:
         """The parameters that are planned for, with `None` for the rest. Describes them if need be.
 
         Those that may get a gradient later are among them, so that it then takes no new plan.
@@ -220,7 +223,7 @@ class CompiledOptimizer(GroupedOptimizer):
             ]
         return self._describe(model, params)
 
-    def _describe(self, model: ParameterIndex, params: list[Any]) -> list[Any]:
+    def _describe(self, model: ParameterIndex, params: list[Tensor | None]) -> list[Tensor | None]:
         if not self._leaves.describes(params):
             leaves = Leaves(model.names, model.groups, params)
             self._check_shares(self._engine.leaf_programs(leaves, self._hypers(), in_place=True))
@@ -256,10 +259,8 @@ class CompiledOptimizer(GroupedOptimizer):
                     self.state[param][TRAIN_PARAM] = param.detach().clone()
                     average = self.state[param].get(name)
                     if average is None:  # it is kept as codes
-                        whole = state_conversion.StoredState(name, self.state[param], {}).value(
-                            name
-                        )
-                        average = values.like(name, param, whole)
+                        stored = state_conversion.StoredState(name, self.state[param], {})
+                        average = values.like(name, param, stored.value(name))
                     param.copy_(average)
                     for group in self.param_groups:
                         group[TRAINING] = False

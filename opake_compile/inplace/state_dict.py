@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import optree
@@ -29,7 +29,7 @@ from opake_compile.frontend.trees import Tree, listing
 from opake_compile.graph.state_names import SKIPPED, TRAIN_PARAM, has_codes, parse
 from opake_compile.inplace.groups import FORMAT, PAIRED, RULE, STEP, TRAINING, GroupedOptimizer
 from opake_compile.privacy.ledger import Entries
-from opake_compile.runtime.hyperparameters import Hyperparameters
+from opake_compile.runtime.hyperparameters import Group, Hyperparameters
 from opake_compile.runtime.leaves import Leaf
 from opake_compile.runtime.sharding import local
 from opake_compile.runtime.state import StateColumns
@@ -45,18 +45,20 @@ from opake_compile.tracing.config import (
 INNER = "opake_inner"
 
 
-def copied(state: Mapping[str, Any], copy: Callable[[Any], Any] = values.copy_of) -> dict[str, Any]:
+def copied(
+    state: Mapping[str, object], copy: Callable[[object], object] = values.copy_of
+) -> dict[str, object]:
     """A parameter's state, in memory of its own."""
     return {name: copy(primitive(v)) for name, v in state.items() if v is not None}
 
 
-def _for_saving(value: Any) -> Any:
+def _for_saving(value: object) -> object:
     return values.on_host(value, copy=True)
 
 
 def _fresh(
     optimizer: GroupedOptimizer, wanted: set[Tensor], hypers: Hyperparameters
-) -> list[dict[str, Any]]:
+) -> list[dict[str, object]]:
     """For each parameter, its state before the first step if it is wanted, in the host's memory."""
     leaves, params = optimizer._described(wanted.__contains__), optimizer._model().params
     columns = optimizer._engine.initial(
@@ -68,7 +70,7 @@ def _fresh(
     ]
 
 
-def _inner(optimizer: GroupedOptimizer) -> dict[str, Any]:
+def _inner(optimizer: GroupedOptimizer) -> dict[str, object]:
     """The states of bases from other libraries, made now if there was no step yet."""
     model = optimizer._model()
     programs = (program for _, _, program in optimizer._programs(lambda p: True))
@@ -84,7 +86,7 @@ def _bring_up_to_date(optimizer: GroupedOptimizer) -> None:
         convert(program, leaf, optimizer.state[optimizer._model().params[i]])
 
 
-def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def completed(optimizer: GroupedOptimizer, saved: dict[str, Any]) -> dict[str, object]:
     """What torch made of the optimizer, with copies for views, and nothing that cannot be loaded.
 
     A fresh optimizer and a used one give the same entries, in either mode, because a distributed
@@ -175,19 +177,19 @@ class Loader:
         self.optimizer, self.model = optimizer, optimizer._model()
         self.configs = optimizer._configs()
         self.trained = trained(self.model.params)
-        self.states: list[dict[str, Any]] = []
-        self.inner: dict[str, Any] = {}
+        self.states: list[dict[str, object]] = []
+        self.inner: dict[str, object] = {}
         self.run: Entries | None = None
-        self.options: dict[str, Any] = {}
+        self.options: dict[str, object] = {}
         self.kept: list[str] = []
 
-    def check(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    def check(self, _: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, object]:
         """Raise unless the checkpoint fits, and give torch its groups."""
         groups = self._read(saved) if "param_groups" in saved else self._read_flat(saved)
         self._warn_of_changes(groups)
         return {"state": {}, "param_groups": groups}
 
-    def _warn_of_changes(self, groups: list[dict[str, Any]]) -> None:
+    def _warn_of_changes(self, groups: Sequence[Group]) -> None:
         """A load restores hyper-parameters, as in torch. Some must not change unnoticed."""
         optimizer = self.optimizer
         programs = optimizer._programs({self.model.params[i] for i in self.trained}.__contains__)
@@ -212,7 +214,7 @@ class Loader:
                 stacklevel=5,
             )
 
-    def install(self, _: Any) -> None:
+    def install(self, _: torch.optim.Optimizer) -> None:
         """Put in what `check` kept back."""
         for param, state in zip(self.model.params, self.states, strict=True):
             device = local(param).device  # torch has let go of the old state by now
@@ -227,7 +229,7 @@ class Loader:
         if self.optimizer._ledger and self.run:
             self.optimizer._ledger.restore(self.run)
 
-    def _read_flat(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+    def _read_flat(self, saved: Mapping[str, object]) -> list[dict[str, object]]:
         state = flat.load(as_state(self.optimizer, everything=True), saved, None, strict=True)
         columns = columns_of(state).columns
         place = {name: i for i, name in enumerate(tree_of(state).names)}
@@ -244,7 +246,7 @@ class Loader:
             for group in self.optimizer.param_groups
         ]
 
-    def _read(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+    def _read(self, saved: dict[str, Any]) -> list[dict[str, object]]:
         optimizer, theirs = self.optimizer, saved["param_groups"]
         is_whole = isinstance(saved.get("state"), Mapping) and isinstance(theirs, list)
         if not is_whole or not all(isinstance(g, dict) and "params" in g for g in theirs):
@@ -258,7 +260,7 @@ class Loader:
             optimizer._engine.noise = self.run.plan.noise.form
         is_torchs = RULE not in theirs[0]
 
-        def has_started(key: Any) -> bool:
+        def has_started(key: Hashable) -> bool:
             state = saved["state"].get(key, {})
             step = state.get("step", len(state))
             return not isinstance(step, (int, float)) or step > 0
@@ -279,7 +281,7 @@ class Loader:
             values.count(f"The step of {name!r}", state.get("step", None if state else 0))
             for name, state in zip(self.model.names, states, strict=True)
         ]
-        shared: dict[str, Any] = {STEP: max(steps, default=0), TRAINING: True, PAIRED: False}
+        shared: dict[str, object] = {STEP: max(steps, default=0), TRAINING: True, PAIRED: False}
         if not is_torchs:
             shared = {key: theirs[0].get(key, value) for key, value in shared.items()}
             self._note_narrow_state(states)
@@ -322,7 +324,7 @@ class Loader:
             self.inner = flat.load(_inner(optimizer), group[INNER], None, strict=True)
         return groups
 
-    def _check_order(self, found: Match, theirs: list[dict[str, Any]]) -> None:
+    def _check_order(self, found: Match, theirs: Sequence[Group]) -> None:
         """Refuse another order where state that we cannot reorder goes by the saved one."""
         if not found.in_order and any(INNER in group for group in theirs):
             raise CheckpointError(
@@ -341,7 +343,7 @@ class Loader:
                 "rules, in the saved order."
             )
 
-    def _note_narrow_state(self, states: list[dict[str, Any]]) -> None:
+    def _note_narrow_state(self, states: list[dict[str, object]]) -> None:
         """`state_dtype` is not restored, since leaving it out is the way to widen the state."""
         if self.optimizer._opt.config.options["state_dtype"] is None:
             dtypes = {getattr(value, "dtype", None) for state in states for value in state.values()}
@@ -350,8 +352,8 @@ class Loader:
                 self.kept.append(f"state_dtype=None in the place of torch.{was}")
 
     def _group(
-        self, ours: dict[str, Any], saved: dict[str, Any], config: RuleConfig, is_torchs: bool
-    ) -> dict[str, Any]:
+        self, ours: dict[str, object], saved: dict[str, object], config: RuleConfig, is_torchs: bool
+    ) -> dict[str, object]:
         """A group as the load leaves it."""
         if is_torchs:
             saved = torch_optim.translate_group(config.name, ours, saved)
@@ -379,8 +381,8 @@ class Loader:
     def _check_whole(
         self,
         programs: list[tuple[int, Leaf, Program]],
-        states: list[dict[str, Any]],
-        sources: list[dict[str, Any] | None],
+        states: list[dict[str, object]],
+        sources: Sequence[Group | None],
     ) -> None:
         """A state that is missing would restart in silence.
 
@@ -408,12 +410,12 @@ class Loader:
                 if slot.variance_of is not None:
                     values.check_variance(f"{name!r} of {leaf.name!r}", states[i].get(name))
 
-    def _is_unmade(self, i: int, name: str, state: Mapping[str, Any]) -> bool:
+    def _is_unmade(self, i: int, name: str, state: Mapping[str, object]) -> bool:
         return torch_optim.is_unmade(self.configs[self.model.groups[i]], name, state.get(name, 0))
 
     def _leaf(
-        self, i: int, fresh: dict[str, Any], saved: dict[str, Any], training: bool
-    ) -> dict[str, Any]:
+        self, i: int, fresh: dict[str, object], saved: dict[str, object], training: bool
+    ) -> dict[str, object]:
         name, param = self.model.names[i], self.model.params[i]
         if not training and TRAIN_PARAM in saved:
             fresh[TRAIN_PARAM] = values.on_host(param)

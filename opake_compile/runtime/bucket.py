@@ -244,7 +244,7 @@ class Bucket:
         self.pointers = pointers
         return True
 
-    def _conform(self, inputs: Inputs) -> list[Sequence[Any]]:
+    def _conform(self, inputs: Inputs) -> list[Sequence[Tensor]]:
         with torch.inference_mode(False), torch.set_grad_enabled(self._is_followed):
             self._start_state(inputs)
             columns = [self._conformed(inputs, s) for s in self.given]
@@ -347,7 +347,9 @@ class Bucket:
                 column.tensors = {i: column.tensors[i] for i in self.active}
                 self.addresses(source)[self._rows] = [t.data_ptr() for t in column.tensors.values()]
 
-    def commit(self, inputs: Inputs, updates: list[Any], advanced: set[ModelNumber]) -> None:
+    def commit(
+        self, inputs: Inputs, updates: list[Tensor | None], advanced: set[ModelNumber]
+    ) -> None:
         """After the stage that writes, hand its results to the state and the caller."""
         state = inputs.state
         self.scalars.commit(inputs, self.active_indices, advanced)

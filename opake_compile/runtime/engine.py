@@ -8,16 +8,19 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict, Unpack
 
 import torch
+from torch import Tensor
 
 from opake_compile.backends.selector import BackendSelector
 from opake_compile.compiler.kernels import Mode
 from opake_compile.compiler.probe import Probe
 from opake_compile.compiler.program import Compiler, Program
 from opake_compile.errors import ConfigurationError, InputTypeError, RuleError, UnfitLeaf
-from opake_compile.graph.sources import GRAD, PARAM, Source
+from opake_compile.graph.host import Number
+from opake_compile.graph.sources import GRAD, PARAM, Source, Stream
+from opake_compile.graph.spec import Shape
 from opake_compile.graph.state_names import parse
 from opake_compile.runtime.hyperparameters import Group, Hyperparameters
 from opake_compile.runtime.inputs import Inputs
@@ -34,6 +37,15 @@ _MOST_SCHEDULES = 8
 _rule = operator.methodcaller("get", "rule")
 
 
+class Details(TypedDict, total=False):
+    """The fields of `Target` that depend on how a step is called."""
+
+    in_place: bool
+    has_params: bool
+    streams: frozenset[Stream]
+    past_streams: frozenset[Stream]
+
+
 class Engine:
     """Steps the leaves of any model with one config, or with those of its groups."""
 
@@ -44,9 +56,9 @@ class Engine:
         self._compilers: dict[RuleConfig, Compiler] = {}
         self._keys = Keys(config.options.key)
         self._beside: dict[RuleConfig, RuleConfig] = {}
-        self._rules: list[Any] = []
+        self._rules: list[object] = []
         self._hypers: Hyperparameters | None = None
-        self._schedules: list[tuple[Any, Schedule]] = []
+        self._schedules: list[tuple[object, Schedule]] = []
         self._lock = threading.RLock()  # a schedule holds buffers that a step writes
 
     def config_for(self, group: Group) -> RuleConfig:
@@ -74,11 +86,15 @@ class Engine:
             self._rules = rules
         return hypers
 
-    def programs(self, hypers: Hyperparameters, **details: Any) -> Callable[[Leaf], list[Program]]:
-        """A function that gives a leaf's programs. `details` are fields of `Target`."""
+    def programs(
+        self, hypers: Hyperparameters, **details: Unpack[Details]
+    ) -> Callable[[Leaf], list[Program]]:
+        """A function that gives a leaf's programs."""
 
         @functools.cache
-        def programs(group: int, shape: Any, dtype: Any, axes: frozenset[int]) -> list[Program]:
+        def programs(
+            group: int, shape: Shape, dtype: torch.dtype, axes: frozenset[int]
+        ) -> list[Program]:
             config = hypers.configs[group]
             target = replace(self.config.target(dtype), options=config.options, noise=self.noise)
             target = replace(target, sharded_axes=axes, **details)
@@ -97,7 +113,7 @@ class Engine:
         return programs_for
 
     def leaf_programs(
-        self, leaves: Leaves, hypers: Hyperparameters, **details: Any
+        self, leaves: Leaves, hypers: Hyperparameters, **details: Unpack[Details]
     ) -> list[tuple[int, Leaf, Program]]:
         """The place, the description and the program of each leaf that has elements."""
         programs_for = self.programs(hypers, **details)
@@ -137,10 +153,10 @@ class Engine:
     def initial(
         self,
         leaves: Leaves,
-        params: Sequence[Any],
+        params: Sequence[Tensor | None],
         hypers: Hyperparameters,
-        keep: Callable[[Any], Any] = lambda value: value,
-        **details: Any,
+        keep: Callable[[Number], Number] = lambda value: value,
+        **details: Unpack[Details],
     ) -> StateColumns:
         """The state of every leaf before the first step. Each value goes through `keep`."""
         state = StateColumns({"step": [0] * len(params)})
@@ -197,7 +213,7 @@ class Engine:
         inputs: Inputs,
         commit: Callable[[], None] | None = None,
         begin: Callable[[], None] | None = None,
-    ) -> list[Any]:
+    ) -> list[Tensor | None]:
         """`Schedule.step`, with keys for the noise that the rule draws itself."""
         with self._lock:
             if calls := [stream for stream in schedule.draws if stream not in inputs.keys]:

@@ -19,12 +19,12 @@ from opake_compile.graph.sources import Kept, Part, Source, Total
 from opake_compile.graph.spec import spec_of
 from opake_compile.runtime.bucket import Bucket
 
-Groups = tuple[Any, ...]
+Groups = tuple[dist.ProcessGroup, ...]
 
 
 def all_reduce(parts: Sequence[tuple[Tensor, Groups]]) -> None:
     """Sum contiguous tensors in place over their groups, one collective a group and dtype."""
-    batches: dict[Any, list[Tensor]] = {}
+    batches: dict[tuple[Groups, torch.dtype, torch.device], list[Tensor]] = {}
     for tensor, groups in parts:
         if groups:
             batches.setdefault((groups, tensor.dtype, tensor.device), []).append(tensor.view(-1))

@@ -13,7 +13,7 @@ from opake_compile.graph.sources import Hyper, Source
 from opake_compile.tracing.config import GroupValues, RuleConfig
 from opake_compile.tracing.outside import OUTSIDE, outside_of
 
-Group = Mapping[str, Any]
+Group = Mapping[str, object]
 _FROZEN = {float, int, bool, str, type(None)}
 
 
@@ -24,14 +24,14 @@ class _Setting(NamedTuple):
         given: The objects in the groups, if none of them can change without being replaced.
     """
 
-    given: list[Any] | None
-    values: list[Any]
+    given: list[object] | None
+    values: list[object]
     numbers: dict[Source, list[Number]]
     readable: dict[Source, list[Number]]
-    structure: tuple[Any, ...]
+    structure: tuple[object, ...]
 
 
-def _is_frozen(value: Any) -> bool:
+def _is_frozen(value: object) -> bool:
     return type(value) in _FROZEN or (type(value) is tuple and all(map(_is_frozen, value)))
 
 
@@ -91,7 +91,8 @@ class Hyperparameters:
         self.numbers: dict[Source, list[Number]] = {}
         self.readable: dict[Source, list[Number]] = {}
         for key in self._keys:
-            given, setting = [group.get(key) for group in groups], last and last._settings[key]
+            given = [group.get(key) for group in groups]
+            setting = last and last._settings[key]
             if not (setting and setting.given and all(map(operator.is_, given, setting.given))):
                 setting = _read(configs, key, given, step)
             self._settings[key] = setting
@@ -112,7 +113,7 @@ class Hyperparameters:
         """A number that rises whenever a global or a closure of one of the rules changes."""
         return sum([outside.version() for outside in self._outsides])
 
-    def _all_of(self, groups: Sequence[Group]) -> list[Any]:
+    def _all_of(self, groups: Sequence[Group]) -> list[object]:
         return list(itertools.chain.from_iterable(map(operator.call, self._getters, groups)))
 
     def for_step(self, groups: Sequence[Group], step: int) -> Hyperparameters:

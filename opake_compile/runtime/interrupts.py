@@ -5,10 +5,12 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
 import signal
 import threading
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGHUP", "SIGQUIT", "SIGXCPU")
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_Handler = Callable[[int, FrameType | None], object]
 
 
 class Uninterrupted:
@@ -18,8 +20,8 @@ class Uninterrupted:
     """
 
     def __enter__(self) -> None:
-        self._held: dict[int, Any] = {}
-        self._arrived: list[tuple[Any, int, Any]] = []
+        self._held: dict[int, _Handler] = {}
+        self._arrived: list[tuple[_Handler, int, FrameType | None]] = []
         if threading.get_ident() != threading.main_thread().ident:  # no handler runs here
             return
         try:
@@ -31,10 +33,10 @@ class Uninterrupted:
             self.__exit__()
             raise
 
-    def _hold(self, number: int, frame: Any) -> None:
+    def _hold(self, number: int, frame: FrameType | None) -> None:
         self._arrived.append((self._held[number], number, frame))
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         try:
             for number, handler in self._held.items():
                 if _signal.getsignal(number) == self._hold:

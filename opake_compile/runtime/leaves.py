@@ -43,7 +43,7 @@ class Leaf(NamedTuple):
     sharding: Sharding | None
 
 
-def check_tensor(what: str, tensor: Any) -> None:
+def check_tensor(what: str, tensor: object) -> None:
     """Raise unless a kernel can read this."""
     if not isinstance(tensor, Tensor):
         raise InputTypeError(f"{what} must be a tensor; got {type(tensor).__name__}.")
@@ -55,7 +55,7 @@ def check_tensor(what: str, tensor: Any) -> None:
         raise InputTypeError(f"{what} is a {type(tensor).__name__}; pass a Tensor or a DTensor.")
 
 
-def trainable(names: Sequence[str], params: Sequence[Any]) -> list[Any]:
+def trainable(names: Sequence[str], params: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The parameters, with `None` for those that take no real gradient, such as counters."""
     for name, param in zip(names, params, strict=True):
         if param is not None and not isinstance(param, Tensor):
@@ -69,16 +69,18 @@ def describe(name: str, group: int, tensor: Tensor, lead: int, what: str) -> Lea
     part, sharding = local(tensor, quickly=True), sharding_of(tensor)
     if sharding and any(placement.is_partial() for placement in sharding.placements):
         raise InputTypeError(f"The parameter {name!r} is a partial DTensor. Redistribute it.")
-    order, dense = None, not part.is_neg()
+    order: tuple[int, ...] | None = None
+    dense = not part.is_neg()
     if not lead and not part.is_contiguous():
-        order = tuple(sorted(range(part.ndim), key=lambda axis: -part.stride(axis)))
+        strides = part.stride()
+        order = tuple(sorted(range(part.ndim), key=lambda axis: -strides[axis]))
         dense = dense and part.permute(order).is_contiguous()
         order = None if order == tuple(range(part.ndim)) else order
     shape, local_shape = tuple(tensor.shape[lead:]), tuple(part.shape[lead:])
     return Leaf(name, group, shape, local_shape, tensor.dtype, part.device, order, dense, sharding)
 
 
-def _signature(tensor: Any, with_strides: bool) -> Any:
+def _signature(tensor: object, with_strides: bool) -> object:
     """What must stay the same for a description to hold."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         return type(tensor)
@@ -99,7 +101,7 @@ class Leaves:
         self,
         names: Sequence[str],
         groups: Sequence[int],
-        tensors: Sequence[Any],
+        tensors: Sequence[Tensor | None],
         lead: int = 0,
         what: str = "parameter",
     ) -> None:
@@ -109,24 +111,24 @@ class Leaves:
             for name, group, tensor in zip(names, groups, tensors, strict=True)
         ]
         self.sharded = any(leaf is not None and leaf.sharding for leaf in self.items)
-        own = [leaf and leaf.dtype for leaf in self.items]
-        self.dtypes: dict[Source, list[Any]] = collections.defaultdict(own.copy)
+        own = [leaf.dtype if leaf else None for leaf in self.items]
+        self.dtypes: dict[Source, list[torch.dtype | None]] = collections.defaultdict(own.copy)
         self._signatures = [_signature(tensor, not lead) for tensor in tensors]
         self._lead = lead
         self._passed: dict[Source | None, Callable[..., bool]] = {}
 
-    def _is_like_the_last(self, source: Source | None, tensors: Sequence[Any]) -> bool:
+    def _is_like_the_last(self, source: Source | None, tensors: Sequence[Tensor | None]) -> bool:
         """This runs on every leaf at every step, and spares the checks below."""
         guard = self._passed.get(source)
         return guard is not None and guard(*[_ABSENT if t is None else t for t in tensors])
 
-    def _remember(self, source: Source | None, tensors: Sequence[Any]) -> None:
+    def _remember(self, source: Source | None, tensors: Sequence[Tensor | None]) -> None:
         filled = [_ABSENT if tensor is None else tensor for tensor in tensors]
         self._passed.pop(source, None)
         if set(map(type, filled)) <= _PLAIN and not _torch.in_function_transform():
             self._passed[source] = _torch.layout_guard(filled)
 
-    def describes(self, tensors: Sequence[Any], lead: int = 0) -> bool:
+    def describes(self, tensors: Sequence[Tensor | None], lead: int = 0) -> bool:
         """Whether the tensors still have the shapes, layouts, dtypes and devices described."""
         if lead != self._lead or len(tensors) != len(self.items):
             return False
@@ -136,7 +138,9 @@ class Leaves:
             self._remember(None, tensors)
         return True
 
-    def checked(self, source: Source, what: str, tensors: list[Any], options: Options) -> list[Any]:
+    def checked(
+        self, source: Source, what: str, tensors: list[Tensor | None], options: Options
+    ) -> list[Tensor | None]:
         """Gradients, or a stream like them, after checking each against its parameter."""
         if self._is_like_the_last(source, tensors):
             return tensors

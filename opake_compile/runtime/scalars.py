@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -36,7 +36,14 @@ _LARGE = 1e38
 _PLAIN = {float, int}
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
-Pick = Callable[[Sequence[Any]], Sequence[Any]]
+_Entry = TypeVar("_Entry")
+Rows = slice | list[int]
+
+
+class Pick(Protocol):
+    """What `picker` gives."""
+
+    def __call__(self, entries: Sequence[_Entry], /) -> Sequence[_Entry]: ...
 
 
 def picker(indices: Sequence[int]) -> Pick:
@@ -62,12 +69,12 @@ def gather(values: Sequence[Any]) -> Numbers:
     return same if values.count(first) == len(values) else np.array(values, np.float64)
 
 
-def in_transform(values: Sequence[Any]) -> bool:
+def in_transform(values: Sequence[object]) -> bool:
     """Whether any is a tensor that `torch.func` is following."""
     return any(torch.is_tensor(v) and torch.func.debug_unwrap(v) is not v for v in values)
 
 
-def spread(value: Numbers, count: int, kind: type = float) -> list[Any]:
+def spread(value: Numbers, count: int, kind: type = float) -> list[Number]:
     """The inverse of `gather`."""
     if isinstance(value, Tensor):
         return list(value.unbind()) if value.ndim else [value] * count
@@ -130,11 +137,11 @@ class Scalars:
             for name, slot in program.graph.slots.items()
             if IsNew(slot.encodes or name) in program.numbers.sources
         ]
-        self._for: tuple[Hyperparameters | None, Any] = None, None
+        self._for: tuple[Hyperparameters | None, Rows | None] = None, None
         self._settings: dict[Source, Numbers] = {}
         self._numbers: list[Any] = []
-        self._late: list[Any] = []
-        self._steps: Any = 0
+        self._late: list[Number] = []
+        self._steps: Numbers = 0
         self._on_device = False
 
     def open(self) -> None:
@@ -150,7 +157,7 @@ class Scalars:
                 arguments.host[column.slot : column.slot + count] = addresses
 
     def compute(
-        self, inputs: Inputs, shared: dict[Source, Number], rows: Any, own: Pick, pick: Pick
+        self, inputs: Inputs, shared: dict[Source, Number], rows: Rows, own: Pick, pick: Pick
     ) -> None:
         """Fill some rows. `own` picks their leaves from the bucket's, `pick` from the model's."""
         program, columns, model = self._program, inputs.state.columns, self.model
@@ -190,7 +197,7 @@ class Scalars:
         if program.rounds:
             self._host[INTEGERS][:, -1] = rounding_seed(inputs.step)
 
-    def _entries(self) -> list[tuple[Source, int, Any]]:
+    def _entries(self) -> list[tuple[Source, int, Numbers]]:
         places = [(SCALARS, i) for i in range(len(self._program.scalars))]
         places += [(INTEGERS, i) for i in range(len(self._program.integers))]
         return [(*place, value) for place, value in zip(places, self._numbers, strict=False)]
@@ -254,7 +261,9 @@ class Scalars:
 class _OnDevice:
     """Some numbers as tensors, each made only if it is asked for."""
 
-    def __init__(self, numbers: list[Any], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, numbers: Sequence[Numbers], dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._numbers, self._dtype, self._device = numbers, dtype, device
 
     def __getitem__(self, i: int) -> Tensor:

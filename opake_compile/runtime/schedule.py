@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from opake_compile.compiler.kernels import Mode
 from opake_compile.errors import ConfigurationError, RuleError
 from opake_compile.graph.host import Number
 from opake_compile.graph.sources import GRAD, PARAM, Elements, Source, Stream
+from opake_compile.graph.sums import RuleCall
 from opake_compile.runtime import overlap, whole_leaves
 from opake_compile.runtime.bucket import Bucket
 from opake_compile.runtime.exchanges import Exchange, GlobalSum
@@ -77,7 +77,7 @@ class Schedule:
 
     def _share_model_state(self) -> None:
         """Groups with the same rule share it, whatever their arguments and wrappers."""
-        holders: dict[Any, list[tuple[str, Bucket]]] = {}
+        holders: dict[tuple[RuleCall, str] | str, list[tuple[str, Bucket]]] = {}
         for bucket in self.buckets:
             for name, slot in bucket.program.slots.items():
                 if slot.shared:

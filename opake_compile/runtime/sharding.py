@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,8 +14,13 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.graph.spec import Shape, Spec
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Placement
 
-def is_dtensor(tensor: Any) -> bool:
+
+def is_dtensor(tensor: object) -> bool:
     """Whether a tensor is a DTensor. If their slow module was never imported, none exists."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
@@ -29,7 +34,7 @@ def local(tensor: Any, quickly: bool = False) -> Any:
     return part.wait() if hasattr(part, "wait") else part
 
 
-def _axis(placement: Any) -> int | None:
+def _axis(placement: Placement) -> int | None:
     axis: int | None = getattr(placement, "dim", None)
     return axis
 
@@ -38,8 +43,8 @@ def _axis(placement: Any) -> int | None:
 class Sharding:
     """How a leaf is laid over a device mesh."""
 
-    mesh: Any
-    placements: tuple[Any, ...]
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
 
     @functools.cached_property
     def axes(self) -> frozenset[int]:
@@ -51,7 +56,7 @@ class Sharding:
         """Whether each process's elements follow each other in the whole leaf."""
         return self.axes <= {0} and not any(hasattr(p, "split_factor") for p in self.placements)
 
-    def groups(self, axes: Iterable[int | None] | None = None) -> tuple[Any, ...]:
+    def groups(self, axes: Iterable[int | None] | None = None) -> tuple[ProcessGroup, ...]:
         """The process groups over which these axes are split, or any axis is."""
         wanted = self.axes if axes is None else self.axes.intersection(axes)
         return tuple(
@@ -70,12 +75,13 @@ class Sharding:
     def _moved(self, dims: dict[int, int]) -> Sharding:
         from torch.distributed.tensor import Replicate
 
-        def move(placement: Any) -> Any:
+        def move(placement: Placement) -> Placement:
             axis = _axis(placement)
             if axis is None or axis not in dims:
                 return Replicate()
             strided = {k: getattr(placement, k) for k in ["split_factor"] if hasattr(placement, k)}
-            return type(placement)(dims[axis], **strided)
+            shard: Callable[..., Placement] = type(placement)
+            return shard(dims[axis], **strided)
 
         return Sharding(self.mesh, tuple(map(move, self.placements)))
 

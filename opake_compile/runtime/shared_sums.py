@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from opake_compile.compiler.program import Program
 from opake_compile.graph.source import rule_error
-from opake_compile.graph.sums import OwnSum
+from opake_compile.graph.sums import OwnSum, RuleCall
 
 _Sum = dict[Program, str]
 """One sum, with the name that each program has for it."""
@@ -38,7 +37,7 @@ def shared_names(programs: Sequence[Program]) -> dict[Program, dict[str, str]]:
 
 def _own_sums(programs: Sequence[Program]) -> list[_Sum]:
     """Those of one function meet by their order; of two, by expression or else by call site."""
-    by_order: dict[Any, _Sum] = {}
+    by_order: dict[tuple[RuleCall, int], _Sum] = {}
     for program in programs:
         for name, own in program.graph.own_sums.items():
             by_order.setdefault((own.use, own.order), {})[program] = name

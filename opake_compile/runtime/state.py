@@ -11,6 +11,7 @@ from torch import Tensor
 from opake_compile import _torch
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
+from opake_compile.graph.host import Number
 from opake_compile.graph.spec import Shape, Spec
 from opake_compile.runtime.allocation import allocate, strides_for
 from opake_compile.runtime.leaves import Leaf
@@ -39,7 +40,7 @@ class StateColumns:
             self.columns[name] = [None] * len(self.columns["step"])
         return self.columns[name]
 
-    def put(self, name: str, indices: Sequence[int], values: Sequence[Any]) -> None:
+    def put(self, name: str, indices: Sequence[int], values: Sequence[Number | None]) -> None:
         """Set the entries of a column at some places, which are in rising order."""
         column = self.column(name)
         if len(indices) == len(column):
@@ -56,18 +57,19 @@ class ModelNumber:
     def __init__(self, holders: dict[str, list[int]]) -> None:
         self._holders = holders  # by the name that they have for it, which a wrapper changes
 
-    def read(self, state: StateColumns) -> Any:
+    def read(self, state: StateColumns) -> Number | None:
         """Its value. A leaf that has not started may have lost its copy, or have the first one."""
-        steps, first = state.columns["step"], None
+        steps = state.columns["step"]
+        first: Number | None = None
         for name, indices in self._holders.items():
-            column = state.columns[name]
+            column: list[Number | None] = state.columns[name]
             for i in indices:
                 if column[i] is not None and (torch.is_tensor(steps[i]) or steps[i]):
                     return column[i]
                 first = column[i] if first is None else first
         return first
 
-    def write(self, state: StateColumns, value: Any) -> None:
+    def write(self, state: StateColumns, value: Number) -> None:
         """Set it, also for the leaves that have no gradient."""
         for name, indices in self._holders.items():
             state.put(name, indices, [value] * len(indices))
@@ -88,7 +90,9 @@ def as_held(leaf: Leaf, spec: Spec, part: Tensor) -> Tensor:
     return leaf.sharding.of(spec).wrap(part, spec.shape_for(leaf.shape)) if leaf.sharding else part
 
 
-def initial_state(program: Program, name: str, leaf: Leaf, param: Any, hypers: GroupValues) -> Any:
+def initial_state(
+    program: Program, name: str, leaf: Leaf, param: Any, hypers: GroupValues
+) -> Number:
     """A leaf's state before its first step, in memory of its own."""
     slot = program.slots[name]
     spec = slot.spec

@@ -15,6 +15,7 @@ from torch import Tensor
 from opake_compile.compiler.program import Program
 from opake_compile.errors import ConfigurationError
 from opake_compile.graph import blocks
+from opake_compile.graph.host import Number
 from opake_compile.graph.spec import Shape
 from opake_compile.graph.state_names import CODES, SCALES, StateName, has_codes, parse
 from opake_compile.runtime.leaves import Leaf
@@ -23,7 +24,7 @@ from opake_compile.runtime.sharding import is_dtensor
 from opake_compile.runtime.state import StateColumns
 
 
-def _aliases(held: Mapping[str, Any], plain: Mapping[str, str]) -> list[str]:
+def _aliases(held: Mapping[str, object], plain: Mapping[str, str]) -> list[str]:
     """The rule's own names among these, where floats are otherwise held under torch's."""
     return [name for name in plain if name in held and name not in plain.values()]
 
@@ -48,9 +49,11 @@ class StoredState:
         plain: The names that floats are held under, where those are not the rule's.
     """
 
-    def __init__(self, leaf: str, held: Mapping[str, Any], plain: Mapping[str, str]) -> None:
+    def __init__(self, leaf: str, held: Mapping[str, object], plain: Mapping[str, str]) -> None:
         self._leaf, self._plain = leaf, plain
-        self._held = {name: value for name, value in held.items() if value is not None}
+        self._held: dict[str, Any] = {
+            name: value for name, value in held.items() if value is not None
+        }
         self._own = {stored: name for name, stored in plain.items()}
         self._aliases = {plain[name]: name for name in _aliases(self._held, plain)}
         self._held |= {stored: self._held[name] for stored, name in self._aliases.items()}
@@ -61,7 +64,7 @@ class StoredState:
         floats = StateName(self._plain.get(own.name, own.name), rank=own.rank)
         return [str(floats), *(str(own._replace(part=part)) for part in (*CODES, SCALES))]
 
-    def _phi(self, name: str) -> Any:
+    def _phi(self, name: str) -> Number:
         own = parse(name).variance
         found = (self.value(str(each)) for each in (own, own._replace(rank=None)))
         return next((phi for phi in found if phi is not None), 0.0)
@@ -83,21 +86,23 @@ class StoredState:
                 if name == scales and not part.is_meta and not part.isfinite().all():
                     raise self._refuse(name, "has a scale that is not finite")
 
-    def value(self, name: str) -> Any:
+    def value(self, name: str) -> Number | None:
         """A state as floats, whole, or `None`. Floats that someone has put in come first."""
         floats, *codes, scales = self._names(name)
         found = next((code for code in codes if code in self._held), None)
         if floats in self._held or found is None:
-            return _whole(self._held.get(floats))
+            held: Number | None = _whole(self._held.get(floats))
+            return held
         if scales not in self._held or not _fit(self._held[found], self._held[scales]):
             raise self._refuse(found, "lacks scales that fit it")
-        code, pair = parse(found).part, (_whole(self._held[n]).float() for n in (found, scales))
-        value = blocks.decode(next(pair), next(pair), blocks.ROOTS[code])
+        code = parse(found).part
+        whole_codes, whole_scales = (_whole(self._held[n]).float() for n in (found, scales))
+        value = blocks.decode(whole_codes, whole_scales, blocks.ROOTS[code])
         return blocks.moment_from(value, self._phi(found)) if code == "excess" else value
 
-    def changes(self, wanted: Mapping[str, Shape]) -> dict[str, Any]:
+    def changes(self, wanted: Mapping[str, Shape]) -> dict[str, Tensor | None]:
         """What gives the state these names and shapes: whole tensors, and `None` for what goes."""
-        result: dict[str, Any] = {}
+        result: dict[str, Tensor | None] = {}
         for name, shape in wanted.items():
             *forms, scales = self._names(name)
             alias = self._aliases.get(forms[0])
@@ -116,7 +121,7 @@ class StoredState:
         return result
 
 
-def convert(program: Program, leaf: Leaf, held: MutableMapping[str, Any]) -> None:
+def convert(program: Program, leaf: Leaf, held: MutableMapping[str, object]) -> None:
     """Bring a leaf's state into the forms that a program keeps."""
     plain = program.config.state_names
     if not (program.has_blocks or has_codes(held) or _aliases(held, plain)):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from opake_compile.compiler.program import Program
 from opake_compile.graph.sources import GRAD, PARAM
@@ -22,7 +21,7 @@ def _sharded(leaves: Leaves, index: int) -> tuple[Leaf, Sharding]:
 
 
 @torch.no_grad()
-def gather(programs: dict[int, Program], leaves: Leaves, inputs: Inputs) -> list[Any]:
+def gather(programs: dict[int, Program], leaves: Leaves, inputs: Inputs) -> list[Tensor]:
     """Put whole tensors in the place of those leaves and their state, and give the parameters."""
     state, params = inputs.state, inputs.tensors.get(PARAM, [])
     inputs.tensors = {source: list(column) for source, column in inputs.tensors.items()}
@@ -47,8 +46,8 @@ def scatter(
     programs: dict[int, Program],
     leaves: Leaves,
     inputs: Inputs,
-    params: list[Any] | None,
-    updates: list[Any],
+    params: list[Tensor] | None,
+    updates: list[Tensor | None],
 ) -> None:
     """Keep this process's parts of the results. `params` are given if the step is in place."""
     for index, program in programs.items():
@@ -59,8 +58,8 @@ def scatter(
                 inputs.state.put(name, [index], [own.wrap(own.part(whole), whole.shape)])
         if params is not None and inputs.tensors[GRAD][index] is not None:
             local(params[index]).copy_(sharding.part(inputs.tensors[PARAM][index]))
-        elif updates[index] is not None:
-            updates[index] = sharding.wrap(sharding.part(updates[index]), leaf.shape)
+        elif (update := updates[index]) is not None:
+            updates[index] = sharding.wrap(sharding.part(update), leaf.shape)
 
 
 def collectives(programs: dict[int, Program], leaves: Leaves) -> int:
