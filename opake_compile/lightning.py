@@ -8,7 +8,6 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -64,7 +63,7 @@ class Private(pl.Callback):  # type: ignore[misc]
         options: Those of `oc.make_private`, less the loss and the run's length.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         self._run, self._undo = PrivateRun(options), contextlib.ExitStack()
 
     @property
@@ -76,7 +75,7 @@ class Private(pl.Callback):  # type: ignore[misc]
         """What the steps so far guarantee, as Markdown for a model card."""
         return self.optimizer.statement()
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+    def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
         """Put the private step between Lightning's loop and the module."""
         if stage != "fit":
             return
@@ -110,7 +109,9 @@ class Private(pl.Callback):  # type: ignore[misc]
         """Set an attribute until the fit is over."""
         _swapped(self._undo, owner, name, value)
 
-    def _loss(self, trainer: Any, module: Any) -> Callable[[Any, Any], Tensor]:
+    def _loss(
+        self, trainer: pl.Trainer, module: pl.LightningModule
+    ) -> Callable[[object, object], Tensor]:
         """`training_step`, after the hooks through which Lightning would have sent its batch."""
         hooks = []
         for name in _TRANSFERS:
@@ -138,11 +139,11 @@ class Private(pl.Callback):  # type: ignore[misc]
 
     def _configure(
         self,
-        trainer: Any,
-        module: Any,
-        given: Any,
-        records: DataLoader[Any],
-        loss: Callable[[Any, Any], Tensor],
+        trainer: pl.Trainer,
+        module: pl.LightningModule,
+        given: object,
+        records: DataLoader[object],
+        loss: Callable[[object, object], Tensor],
         batch_size: int,
     ) -> object:
         """What `configure_optimizers` gave, with the private optimizer in the place of its own."""
@@ -163,7 +164,7 @@ class Private(pl.Callback):  # type: ignore[misc]
         optimizer = self._run.start(module, rules[0], None, records, loss, batch_size, int(steps))
         self._run.drive(lambda closure: closure(), schedulers)
 
-        def replaced(node: Any) -> object:
+        def replaced(node: object) -> object:
             if node is rules[0]:
                 return optimizer
             if isinstance(node, dict):
@@ -172,13 +173,13 @@ class Private(pl.Callback):  # type: ignore[misc]
 
         return replaced(given)
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         """Check a resume, and keep DDP from waiting for gradients that the step adds up itself."""
         self._run.check_resumed(trainer.global_step)
         if isinstance(trainer.strategy.model, DistributedDataParallel):
             self._swap(trainer.strategy.model, "require_backward_grad_sync", False)
 
-    def _step(self, trainer: Any, module: Any, batch_idx: int) -> Tensor:
+    def _step(self, trainer: pl.Trainer, module: pl.LightningModule, batch_idx: int) -> Tensor:
         """Take the step, and give Lightning the latest noised loss to call `backward` on."""
         self._batch_idx = batch_idx
         if self._run.steps_left:
@@ -194,12 +195,14 @@ class Private(pl.Callback):  # type: ignore[misc]
                 module.log(name, value, prog_bar=name in ("loss", "epsilon"), batch_size=1)
         return torch.tensor(self._latest, requires_grad=True)
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         """Validate the averaged weights, if the rule has any."""
         if self._run.has_started:
             self.optimizer.eval()
 
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict[str, object]
+    ) -> None:
         """Save the averaged weights, if the rule has any. The optimizer keeps the others."""
         if self._run.has_started and self.optimizer.param_groups[0]["opake_training"]:
             self.optimizer.eval()
@@ -210,18 +213,18 @@ class Private(pl.Callback):  # type: ignore[misc]
                         trainer.strategy.optimizer_state(self.optimizer)
                     ]
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         """Leave the module with the weights to publish."""
         self._run.finish()
 
-    def teardown(self, trainer: Any, module: Any, stage: object) -> None:
+    def teardown(self, trainer: pl.Trainer, module: pl.LightningModule, stage: object) -> None:
         """Give the module and the trainer back as they were."""
         self._undo.close()
 
     on_exception = teardown
 
 
-def _swapped(undo: contextlib.ExitStack[Any], owner: object, name: str, value: object) -> None:
+def _swapped(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
     own = vars(owner)
     if name in own:
         undo.callback(own.__setitem__, name, own[name])
@@ -234,7 +237,7 @@ def _unless_a_turn(hook: Callable[..., object], batch: object, *args: object) ->
     return batch if batch is _TURN else hook(batch, *args)
 
 
-def _check(trainer: Any, module: Any) -> None:
+def _check(trainer: pl.Trainer, module: pl.LightningModule) -> None:
     strategy = type(trainer.strategy)
     is_known = strategy in [getattr(strategies, name) for name in _STRATEGIES]
     refuse(

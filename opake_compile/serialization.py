@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from opake_compile.checkpoints import flat
 from opake_compile.errors import InputTypeError
@@ -12,8 +12,10 @@ from opake_compile.inplace.state_dict import as_state
 
 __all__ = ["from_state_dict", "state_dict"]
 
+_State = TypeVar("_State")
 
-def state_dict(state: Any) -> dict[str, Any]:
+
+def state_dict(state: object) -> dict[str, Any]:
     """A `{path: value}` copy of a state, of a chain's states, or of a compiled optimizer's."""
     if isinstance(state, CompiledOptimizer):
         state._follow_new_weights()
@@ -23,8 +25,12 @@ def state_dict(state: Any) -> dict[str, Any]:
 
 
 def from_state_dict(
-    template: Any, saved: Mapping[str, Any], *, rename: flat.Rename = None, strict: bool = True
-) -> Any:
+    template: _State,
+    saved: Mapping[str, object],
+    *,
+    rename: flat.Rename = None,
+    strict: bool = True,
+) -> _State:
     """A new state like `template`, with the values of a checkpoint of ours or of Opake's.
 
     Neither argument is changed or shared. A path that `saved` lacks keeps the template's value.
@@ -36,4 +42,5 @@ def from_state_dict(
     """
     if isinstance(template, CompiledOptimizer):
         raise InputTypeError("A compiled optimizer loads through its own load_state_dict(saved).")
-    return flat.load(template, saved, rename, strict)
+    state: _State = flat.load(template, saved, rename, strict)
+    return state

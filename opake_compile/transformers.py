@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optree
 import torch
@@ -24,6 +24,9 @@ from opake_compile.errors import InputTypeError
 from opake_compile.frontend.functional import Transformation
 from opake_compile.integrations.private_run import PrivateRun, drop_log, refuse
 from opake_compile.runtime.sharding import is_dtensor
+
+if TYPE_CHECKING:
+    from transformers.trainer_utils import TrainOutput
 
 __all__ = ["PrivateTrainer"]
 
@@ -57,20 +60,22 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             those of `args`.
     """
 
-    model: Any
+    model: nn.Module
     optimizer: Any
     lr_scheduler: Any
 
     def __init__(
         self,
         *args: Any,
-        privacy: Mapping[str, Any],
+        privacy: Mapping[str, object],
         rule: Transformation | None = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(privacy, Mapping):
             raise InputTypeError(f"privacy must be a dict of options; got {privacy!r:.60}.")
-        self._run, self._is_stepping, self._losses = PrivateRun(privacy), False, [0.0, 0]
+        self._run = PrivateRun(privacy)
+        self._is_stepping = False
+        self._losses = [0.0, 0]
         if (given := args[1] if len(args) > 1 else kwargs.get("args")) is not None:
             _check_arguments(given)
         super().__init__(*args, **kwargs)
@@ -116,7 +121,9 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
         """What the steps so far guarantee, as Markdown. The model card has it too."""
         return self._run.optimizer.statement()
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object
+    ) -> TrainOutput:
         """As `Trainer.train`. The result's loss is the noised one."""
         self._check()
         self._run.check_new(self.model, bool(resume_from_checkpoint or self.model_init))
@@ -143,7 +150,7 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
         steps = self._run.epoch(self._records, self.get_total_train_batch_size(args))
         return _Turns(data, steps * args.gradient_accumulation_steps)
 
-    def _padding_collator(self) -> Any:
+    def _padding_collator(self) -> transformers.DataCollator:
         """Records of one length run together, so each is padded to a multiple, if it may be."""
         collator = self.data_collator
         pads = getattr(collator, "padding", True) in (True, "longest")
@@ -181,7 +188,7 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
                 {"params": [p for n, p in trained if n not in decayed], "weight_decay": 0.0},
             ]
 
-        def loss(model: nn.Module, batch: Any) -> Tensor:
+        def loss(model: nn.Module, batch: Mapping[str, object]) -> Tensor:
             value: Tensor = self.compute_loss(model, batch, num_items_in_batch=None)
             return value
 
@@ -219,7 +226,7 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
 
     _get_grad_norm = _clip_grad_norm
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         """As `Trainer.log`, with ε and the noised metrics in the place of the training loss."""
         if self._is_stepping:
             return drop_log(logs)
@@ -230,15 +237,15 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
                 self._losses = [self._losses[0] + steps * noised["loss"], self._losses[1] + steps]
             if logs.pop("train_loss", None) is not None:
                 total, count = self._losses
-                noised = {"epsilon": noised["epsilon"]} | (
-                    {"train_loss": total / count} if count else {}
-                )
+                noised = {"epsilon": noised["epsilon"]}
+                if count:
+                    noised["train_loss"] = total / count
             logs.pop("loss", None)
             logs.pop("total_flos", None)
             logs.update(noised)
         super().log(logs, *args, **kwargs)
 
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _finalize_training(self, *args: object, **kwargs: object) -> TrainOutput:
         self._run.finish()
         return super()._finalize_training(*args, **kwargs)
 
@@ -258,7 +265,7 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
         """As `Trainer.create_model_card`, with the statement."""
         super().create_model_card(*args, **kwargs)
         self._write_statement(Path(self.args.output_dir))
@@ -287,7 +294,7 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             torch.save(state, Path(output_dir, OPTIMIZER_NAME))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_checkpoint(self, *args: object, **kwargs: object) -> None:
         with self._whole_model(keep=True):
             super()._load_from_checkpoint(*args, **kwargs)
 
@@ -296,7 +303,7 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             super()._load_best_model()
 
 
-def _check_arguments(args: Any) -> None:
+def _check_arguments(args: transformers.TrainingArguments) -> None:
     strategy = args.train_sampling_strategy
     refuse(
         {

@@ -18,7 +18,7 @@ _MOST_ROUNDS = 4
 def capture(
     compute: Callable[..., Sequence[Tensor]],
     destinations: Sequence[int],
-    sizes: Sequence[Any],
+    sizes: Sequence[int | torch.SymInt],
     operands: Sequence[Tensor],
 ) -> GraphModule:
     """The graph of `compute`, with the sizes as its first inputs, and its results stored.
@@ -27,7 +27,7 @@ def capture(
     decomposition, and so may what they decompose into, so this goes on until none is left.
     """
 
-    def traced(function: Callable[..., Any]) -> GraphModule:
+    def traced(function: Callable[..., object]) -> GraphModule:
         module: GraphModule = make_fx(function, select_decomp_table())(*sizes, *operands)
         return module
 

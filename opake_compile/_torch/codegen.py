@@ -30,7 +30,7 @@ from opake_compile._torch.session import session
 
 
 class _Lowering(GraphLowering):
-    def run_node(self, n: Node) -> Any:
+    def run_node(self, n: Node) -> object:
         result: Any = super().run_node(n)
         if n.meta.get("compute_once"):
             result.realize()
@@ -76,8 +76,9 @@ def write_code(
         short_rows: One block of threads can sum a whole operand.
         costly_loads: A load may become a long piece of code, so no sum is to be unrolled.
     """
-    settings: dict[str, Any] = {"split_reductions": not short_rows}
-    settings |= {"unroll_reductions_threshold": 1} if costly_loads else {}
+    settings: dict[str, object] = {"split_reductions": not short_rows}
+    if costly_loads:
+        settings["unroll_reductions_threshold"] = 1
     with session(settings), contextlib.ExitStack() as stack:
         shapes = ShapeEnv(duck_shape=False)
         fake = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
@@ -88,7 +89,7 @@ def write_code(
             sizes[name] = shapes.create_symintnode(symbol, hint=hint, source=source)
         symbols = {name: size.node.expr for name, size in sizes.items()}
 
-        def examples(device: Any) -> list[Tensor]:
+        def examples(device: torch.device | str) -> list[Tensor]:
             return [
                 torch.empty([sizes.get(n, n) for n in dims], dtype=dtype, device=device)
                 for dims, dtype in operands

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor import config, cpu_vec_isa
@@ -16,6 +16,9 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 
 from opake_compile._torch.session import replaced
+
+if TYPE_CHECKING:
+    from torch._inductor.codegen.cpp_utils import CppCSEVariable
 
 
 @contextlib.contextmanager
@@ -38,7 +41,7 @@ def _stores_wait() -> contextlib.AbstractContextManager[None]:
     """
     usual = SchedulerNode.recompute_size_and_body
 
-    def reshape_loops(node: Any, *args: Any, **kwargs: Any) -> None:
+    def reshape_loops(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
         orders = [dep for dep in node.read_writes.reads if isinstance(dep, (WeakDep, StarDep))]
         usual(node, *args, **kwargs)
         for dep in orders:
@@ -52,23 +55,23 @@ def _whole_vectors() -> Iterator[None]:
     """Have C++ kernels reinterpret and number a vector at once, where Inductor goes by lanes."""
     bitcast_by_lanes, arange_by_lanes = CppVecOverrides.to_dtype_bitcast, CppVecKernel.arange
 
-    def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+    def to_dtype_bitcast(x: CppCSEVariable, dtype: torch.dtype, src_dtype: torch.dtype) -> object:
         if {dtype, src_dtype} != {torch.float32, torch.int32}:
             return bitcast_by_lanes(x, dtype, src_dtype)
         lane = "float" if src_dtype == torch.float32 else "int32_t"
         memory = f"alignas(64) {lane} lanes[decltype({x})::size()]; {x}.store(lanes);"
         return f"[&]{{ {memory} return {V.kernel._get_vec_type(dtype)}::loadu(lanes); }}()"
 
-    def arange(kernel: Any, index: Any, stride: Any) -> Any:
+    def arange(kernel: CppVecKernel, index: CppCSEVariable, stride: object) -> object:
         if index.dtype != torch.int32:
             return arange_by_lanes(kernel, index, stride)
         vector = kernel._get_vec_type(index.dtype)
         code = f"{vector}({index}) + {vector}::arange(0, {stride})"
-        result = kernel.cse.generate(kernel.compute, code)
+        result: Any = kernel.cse.generate(kernel.compute, code)
         result.dtype, result.is_vec = index.dtype, True
         return result
 
-    def copysign(size: Any, sign: Any) -> str:
+    def copysign(size: CppCSEVariable, sign: CppCSEVariable) -> str:
         """Torch's own is a call into a library, which spills every register."""
         return f"({size}.abs() | ({sign} & decltype({sign})(-0.0)))"
 
@@ -84,7 +87,7 @@ def _sums_of_any_length() -> contextlib.AbstractContextManager[None]:
     """Sum in blocks wherever the length is open. Inductor would choose, and guard its choice."""
     usual = CppKernel.need_use_acc_helper
 
-    def in_blocks(kernel: Any, reduction: str, dtype: torch.dtype, *rest: Any) -> bool:
+    def in_blocks(kernel: Any, reduction: str, dtype: torch.dtype, *rest: object) -> bool:
         length: Any = math.prod(kernel.call_ranges[kernel.reduction_depth :])
         if reduction == "sum" and dtype == torch.float32 and not length.is_number:
             return True
@@ -101,7 +104,7 @@ def _short_loops_stay_scalar() -> Iterator[None]:
     """
     select = TilingSelect.select_tiling
 
-    def select_tiling(selector: Any, bodies: Any, sizes: Any) -> Any:
+    def select_tiling(selector: TilingSelect, bodies: object, sizes: Any) -> object:
         factors, loops, *_ = result = select(selector, bodies, sizes)
         lengths = [n for group in max(sizes, key=lambda size: len(size[1])) for n in group]
         if any(lengths[loop].is_number and lengths[loop] < 8 for loop in loops):
@@ -123,7 +126,7 @@ def _bytes_fill_a_vector() -> contextlib.AbstractContextManager[None]:
     """
     select = TilingSelect.select_tiling
 
-    def select_tiling(selector: Any, bodies: Any, sizes: Any) -> Any:
+    def select_tiling(selector: TilingSelect, bodies: object, sizes: Any) -> object:
         factors, *_ = result = select(selector, bodies, sizes)
         if len(factors) == 1 and isinstance(cpu_vec_isa.pick_vec_isa(), cpu_vec_isa.VecAVX2):
             dtypes = _get_dtype_from_loopbodies(_get_loop_body(bodies))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
@@ -15,7 +14,7 @@ from torch.utils import _triton
 from opake_compile._torch.session import replaced
 
 
-def _always(answer: Any) -> Callable[..., Any]:
+def _always(answer: object) -> Callable[..., object]:
     return lambda *_, **__: answer
 
 
@@ -46,6 +45,7 @@ def imagined_gpu() -> Iterator[None]:
         (_triton, "triton_hash_with_backend", "none"),
     ]
     with contextlib.ExitStack() as stack:
-        for owner, name, answer in () if torch.cuda.is_available() else answers:
-            stack.enter_context(replaced(owner, name, _always(answer)))
+        if not torch.cuda.is_available():
+            for owner, name, answer in answers:
+                stack.enter_context(replaced(owner, name, _always(answer)))
         yield

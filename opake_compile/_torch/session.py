@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
@@ -14,7 +13,7 @@ from torch._inductor import config, cpu_vec_isa
 from torch.utils._python_dispatch import _disable_current_modes
 
 _NEVER = 1 << 20
-_SETTINGS: dict[str, Any] = {
+_SETTINGS: dict[str, object] = {
     # The runtime has checked every operand.
     "size_asserts": False,
     "alignment_asserts": False,
@@ -66,7 +65,7 @@ _THE_USERS = ("cpp.cxx",)
 
 
 @contextlib.contextmanager
-def session(more: Mapping[str, Any] | None = None) -> Iterator[None]:
+def session(more: Mapping[str, object] | None = None) -> Iterator[None]:
     """Inductor with its defaults and our settings, whatever the user has set or is running."""
     with compile_lock:
         entries = vars(config)["_config"]
@@ -104,12 +103,12 @@ def _own_instruction_sets() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, new: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: object, name: str, new: Callable[..., object]) -> Iterator[None]:
     """Replace a function or method for this thread. Use it inside a `session`."""
     old, thread = getattr(owner, name), threading.get_ident()
     stored, is_own = inspect.getattr_static(owner, name), name in vars(owner)
 
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: object, **kwargs: object) -> object:
         return (new if threading.get_ident() == thread else old)(*args, **kwargs)
 
     setattr(owner, name, staticmethod(either) if isinstance(stored, staticmethod) else either)

@@ -8,15 +8,18 @@ import operator
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from torch._ops import OpOverloadPacket
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def _private(path: str, otherwise: Any = None) -> Any:
+def _private(path: str, otherwise: object = None) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -38,7 +41,7 @@ _DispatchMode = _private("torch.utils._python_dispatch:TorchDispatchMode")
 _without_modes = _private(
     "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
 )
-without_autocast: Callable[[], contextlib.AbstractContextManager[Any]] = _private(
+without_autocast: Callable[[], contextlib.AbstractContextManager[object]] = _private(
     "torch._C:_DisableAutocast"
 )
 _facts = operator.attrgetter("__class__", "shape", "dtype", "device", "layout")
@@ -89,7 +92,7 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         return cast(Callable[..., bool], guards.check)
 
-    def layouts(*some: Any) -> list[Any]:
+    def layouts(*some: object) -> list[object]:
         return [
             isinstance(t, Tensor) and (_facts(t), t.is_sparse or t.stride(), t.is_neg())
             for t in some
@@ -101,10 +104,10 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def outside_torch_compile(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing Dynamo into a process that has no use for it."""
-    disabled: list[Callable[..., Any]] = []
+    disabled: list[Callable[..., object]] = []
 
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         if not disabled:
             if "torch._dynamo" not in sys.modules:
                 return function(*args, **kwargs)
@@ -150,7 +153,7 @@ def without_dynamo(method: _Function) -> _Function:
 
 
 @functools.cache
-def _is_random(packet: Any) -> bool:
+def _is_random(packet: OpOverloadPacket) -> bool:
     overloads = [getattr(packet, name) for name in packet.overloads()]
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
@@ -159,7 +162,13 @@ def _is_random(packet: Any) -> bool:
 def intercept_randomness(on_draw: Callable[[str], None]) -> Iterator[None]:
     """Call `on_draw` before each torch operation that uses a random generator."""
 
-    def call(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def call(
+        _: object,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         packet: Any = getattr(func, "overloadpacket", None)
         packet = packet or getattr(torch.ops.aten, func.__name__, None)
         if hasattr(packet, "overloads") and _is_random(packet):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -20,17 +20,17 @@ _FILLS = (aten.normal_functional.default, aten.uniform.default, aten.exponential
 _POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 
 
-def _folded(op: Any, axes: int, layout: Any = None) -> Callable[..., Any]:
+def _folded(op: Any, axes: int, layout: torch.memory_format | None = None) -> Callable[..., object]:
     """Run an operation once, with the records folded into a batch axis that it has already.
 
     That is the first axis of each result and argument that has at least `axes` axes. On a CPU,
     those are put into the `layout`.
     """
 
-    def has_rows(value: object) -> bool:
+    def has_rows(value: object) -> TypeGuard[Tensor]:
         return isinstance(value, Tensor) and value.dim() >= axes
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         rows = [key for key, value in given.items() if has_rows(value)]
         if not rows or any(is_batched(given[key]) for key in given if key not in rows):
@@ -42,16 +42,15 @@ def _folded(op: Any, axes: int, layout: Any = None) -> Callable[..., Any]:
                 if value.shape[1] != size:
                     value = value.expand(-1, size, *value.shape[2:])
                 value = value.flatten(0, 1)
-                given[key] = (
-                    value.contiguous(memory_format=layout) if layout and value.is_cpu else value
-                )
+                if layout and value.is_cpu:
+                    value = value.contiguous(memory_format=layout)
+                given[key] = value
             result = op(*[given.pop(i) for i in range(len(args))], **given)
 
-            def apart(value: Any) -> Any:
-                is_folded = has_rows(value)
-                return (
-                    outside.each(value.unflatten(0, (outside.count, size))) if is_folded else value
-                )
+            def apart(value: object) -> object:
+                if not has_rows(value):
+                    return value
+                return outside.each(value.unflatten(0, (outside.count, size)))
 
             return apart(result) if isinstance(result, Tensor) else tuple(map(apart, result))
 
@@ -59,7 +58,7 @@ def _folded(op: Any, axes: int, layout: Any = None) -> Callable[..., Any]:
     return call
 
 
-def _addmm(bias: Tensor, rows: Tensor, weight: Tensor) -> Any:
+def _addmm(bias: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     """`vmap` would add the bias in a pass of its own."""
     if is_batched(bias) or is_batched(weight) or not is_batched(rows):
         return torch.addmm(bias, rows, weight)
@@ -67,7 +66,9 @@ def _addmm(bias: Tensor, rows: Tensor, weight: Tensor) -> Any:
         return outside.each(torch.nn.functional.linear(outside.stacked(rows), weight.T, bias))
 
 
-def _nll_loss(scores: Tensor, labels: Tensor, _: None, reduction: int, ignored: int) -> Any:
+def _nll_loss(
+    scores: Tensor, labels: Tensor, _: None, reduction: int, ignored: int
+) -> tuple[Tensor, Tensor]:
     """`vmap`'s own rule is written in Python, and takes longer than a small model."""
     with SuspendVmap() as outside:
         scores, labels = outside.stacked(scores), outside.stacked(labels)
@@ -99,7 +100,7 @@ def _cross_entropy_backward(
         return outside.each(result)
 
 
-def _is_plain_nll(node: Any, op: Any, first: int) -> bool:
+def _is_plain_nll(node: Any, op: object, first: int) -> bool:
     """Whether a node is this operation, on a matrix of scores, with no class weights."""
     if node.target is not op or node.args[first + 2] is not None:
         return False
@@ -117,7 +118,9 @@ def _in_traced_layout(base: Tensor, strides: Sequence[int], outside: SuspendVmap
     return stacked.new_empty_strided(stacked.shape, (base.numel(), *strides)).copy_(stacked)
 
 
-def _window(memory: Tensor, size: Any, stride: Any, offset: int | None = None) -> Tensor:
+def _window(
+    memory: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Tensor:
     return memory.as_strided((len(memory), *size), (memory.stride(0), *stride), offset or 0)
 
 
@@ -150,16 +153,16 @@ def _by_strides(node: Node, function: Callable[..., Tensor]) -> Callable[..., Te
     if not is_whole or memory != size_hint(traced.numel()):
         raise NotCaptured("it takes a part of a tensor by its strides", node.stack_trace or "")
 
-    def by_strides(base: Tensor, *args: Any) -> Tensor:
+    def by_strides(base: Tensor, *args: object) -> Tensor:
         return function(_strides(order, base), base, *args)
 
     return by_strides
 
 
-def _each_its_own(op: Any) -> Callable[..., Any]:
+def _each_its_own(op: Callable[..., Tensor]) -> Callable[..., object]:
     """On a tensor that all records share, a random operation would draw once for them all."""
 
-    def draw(*args: Any, **kwargs: Any) -> Any:
+    def draw(*args: object, **kwargs: object) -> object:
         with SuspendVmap() as outside:
             given = [outside.stacked(x).contiguous() if torch.is_tensor(x) else x for x in args]
             if op in _FILLS:
@@ -249,7 +252,7 @@ def _bag_backward(
     _sparse: bool,
     weights: Tensor | None,
     padding: int = -1,
-) -> Any:
+) -> object:
     """As an embedding's backward pass, which has factors."""
     if by_frequency or mode == _MAX:
         return NotImplemented

@@ -27,7 +27,7 @@ def clipped_grad(
     normalize_by: float,
     clipping: str = "flat",
     physical_batch_size: int | None = None,
-) -> Callable[[Any, Any], ClippedPytree]:
+) -> Callable[[object, object], ClippedPytree]:
     """Give `grad(model, batch)`, the sum of the records' clipped gradients over `normalize_by`.
 
     `batch` is a tree of tensors whose first axis is the records. For a module, the result holds
@@ -47,7 +47,7 @@ def clipped_grad(
     clipper = models.clipper_for(loss, physical_batch_size)
 
     @_torch.outside_torch_compile
-    def grad(model: Any, batch: Any) -> ClippedPytree:
+    def grad(model: object, batch: object) -> ClippedPytree:
         tree = None
         if isinstance(model, nn.Module):
             model = models.unwrapped(model, None)[0]
@@ -55,20 +55,22 @@ def clipped_grad(
         else:
             tree = Tree(model)
             model, params = _with_leaves_of_its_own(tree, model)
-        for name in (name for name, param in params.items() if is_dtensor(param)):
-            raise ConfigurationError(f"{name!r} is sharded. Only make_private clips such a model.")
+        for name, param in params.items():
+            if is_dtensor(param):
+                raise ConfigurationError(
+                    f"{name!r} is sharded. Only make_private clips such a model."
+                )
         bound.check(len(params))
         groups, sums = records.of_stacked(batch), Sums(list(params.values()))
         clipper.sum(model, params, groups, sums, bound, divisor, secrets.randbits(63))
-        result: Any = dict(zip(params, sums.totals, strict=True))
-        if tree is not None:
-            result = tree.unflatten([result.get(name) for name in tree.names])
+        totals = dict(zip(params, sums.totals, strict=True))
+        result = totals if tree is None else tree.unflatten([totals.get(n) for n in tree.names])
         return ClippedPytree(result, bound.total / divisor)
 
     return grad
 
 
-def _with_leaves_of_its_own(tree: Tree, model: Any) -> tuple[Any, dict[str, Tensor]]:
+def _with_leaves_of_its_own(tree: Tree, model: object) -> tuple[object, dict[str, Tensor]]:
     """The tree with its trained tensors as parameters, which functional code often detaches."""
     leaves = tree.flatten(model, "parameters")
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]

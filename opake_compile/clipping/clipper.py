@@ -39,7 +39,7 @@ class _Microbatch:
     """
 
     program: CompiledLoss
-    inputs: Sequence[Any]
+    inputs: Sequence[object]
     stacks: dict[int, list[Tensor]]
     count: int
 
@@ -57,9 +57,10 @@ class Clipper:
         self.failure: NotCaptured | None = None
         self.programs: dict[CompiledLoss, dict[int, int]] = {}
         self._capture = dynamo.Capture(loss, self._compile)
-        self._cleared, self._said = set[str](), set[str]()
+        self._cleared: set[str] = set()
+        self._said: set[str] = set()
 
-    def _compile(self, captured: torch.fx.GraphModule, inputs: Sequence[Any]) -> CompiledLoss:
+    def _compile(self, captured: torch.fx.GraphModule, inputs: Sequence[object]) -> CompiledLoss:
         message = f"Compiling the loss {getattr(self.loss, '__name__', '')} for per-record clipping"
         _log.info(message)
         if len(captured.graph.nodes) > 200 and not _log.isEnabledFor(logging.INFO):
@@ -73,7 +74,7 @@ class Clipper:
 
     def sum(
         self,
-        model: Any,
+        model: object,
         params: Mapping[str, Tensor],
         groups: Sequence[Group],
         sums: Sums,
@@ -116,7 +117,7 @@ class Clipper:
         return torch.cat(losses) if losses else sums.buffers[0].new_zeros(0)
 
     def _calls(
-        self, model: Any, params: Mapping[str, Tensor], groups: Sequence[Group]
+        self, model: object, params: Mapping[str, Tensor], groups: Sequence[Group]
     ) -> list[_Microbatch]:
         """Each group's program and inputs. Those that differ in nothing that is read are joined."""
         for name, param in params.items():
@@ -136,7 +137,7 @@ class Clipper:
                 self._check(model, group, program, inputs, stacks)
             # Inputs are kept alive in the call, so no other object can come to have their ids.
             key = len(groups) > 1 and tuple(
-                (x.shape,) if i in stacks else id(x) if isinstance(x, Tensor) else (x,)
+                ((x.shape,) if i in stacks else id(x)) if isinstance(x, Tensor) else (x,)
                 for i, x in enumerate(inputs)
             )
             call = joined.setdefault((program, key), _Microbatch(program, inputs, {}, 0))
@@ -154,7 +155,7 @@ class Clipper:
 
     def _check(
         self,
-        model: Any,
+        model: object,
         group: Group,
         program: CompiledLoss,
         inputs: Sequence[Any],

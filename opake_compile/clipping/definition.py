@@ -36,10 +36,12 @@ class _Monitor:
     """Refuses an operation that breaks the bound, and follows what depends on the record."""
 
     def __init__(self, record: list[Tensor], snapshot: Snapshot) -> None:
-        self._snapshot, self._made = snapshot, set(map(memory_of, record))
+        self._snapshot = snapshot
+        self._made = set(map(memory_of, record))
         # Integers are positions as often as data, and count as data once they meet a parameter.
         self._private = {memory_of(tensor) for tensor in record if tensor.is_floating_point()}
-        self._integers, self._private_types = self._made - self._private, set[type]()
+        self._integers = self._made - self._private
+        self._private_types: set[type] = set()
 
     def before(self, op: Operation) -> None:
         for tensor in op.writes:
@@ -59,13 +61,16 @@ class _Monitor:
                     'mean divides out again. Pass reduction="sum" beside weight=.'
                 )
 
-    def after(self, op: Operation, results: list[Any]) -> None:
+    def after(self, op: Operation, results: list[object]) -> None:
         read = set(map(memory_of, op.reads))
         made = {memory_of(value) for value in results if isinstance(value, Tensor)}
         fresh = made if op.name == "aten::lift_fresh" else made - read
         self._made |= fresh
         has_integers = not read.isdisjoint(self._integers)
-        (self._integers.update if has_integers else self._integers.difference_update)(fresh)
+        if has_integers:
+            self._integers |= fresh
+        else:
+            self._integers -= fresh
         has_data = has_integers and any(isinstance(each, nn.Parameter) for each in op.reads)
         if op.is_random or has_data or not read.isdisjoint(self._private):
             self._private |= fresh | set(map(memory_of, op.writes))
@@ -73,7 +78,7 @@ class _Monitor:
         else:
             self._private -= fresh
 
-    def is_private(self, value: Any, depth: int = 4) -> bool:
+    def is_private(self, value: object, depth: int = 4) -> bool:
         """Whether a value may depend on the record's values, or on a random draw."""
         if isinstance(value, Tensor):
             return memory_of(value) in self._private
@@ -97,11 +102,12 @@ class Isolation:
     """
 
     def __init__(
-        self, loss: Loss, model: Any, written: Iterable[object], cleared: set[str]
+        self, loss: Loss, model: object, written: Iterable[object], cleared: set[str]
     ) -> None:
         """`written` are further objects to put back. `cleared` names what no later record reads."""
         self._loss, self._model, self._cleared = loss, model, cleared
-        self.snapshot, self.dropped = Snapshot(), list[str]()
+        self.dropped: list[str] = []
+        self.snapshot = Snapshot()
         self.snapshot.add(model)
         for other in (getattr(loss, "__self__", loss), *held_by([loss], (nn.Module, *GENERATORS))):
             self.snapshot.add(other, type(other).__name__)
@@ -135,12 +141,10 @@ class Isolation:
         with torch.enable_grad(), Observer(seen.before, seen.after):
             value = self._loss(self._model, group.filled(tensors))
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
-            is_tensor = isinstance(value, Tensor)
-            found = (
-                f"a {value.dtype} tensor of {value.dim()} axes"
-                if is_tensor
-                else f"a {type(value).__name__}"
-            )
+            if isinstance(value, Tensor):
+                found = f"a {value.dtype} tensor of {value.dim()} axes"
+            else:
+                found = f"a {type(value).__name__}"
             raise ConfigurationError(
                 f"loss must return one floating-point number as a tensor; got {found}. It is given "
                 "a batch of one record, so end it with .mean() or .sum(), or with .loss for a "
@@ -149,7 +153,7 @@ class Isolation:
         return value, seen
 
     def _check_unread(
-        self, changes: list[Change], seen: _Monitor, again: Callable[[], Any]
+        self, changes: list[Change], seen: _Monitor, again: Callable[[], object]
     ) -> None:
         """Putting a value back keeps the bound, but is wrong if the next pass would have used it.
 

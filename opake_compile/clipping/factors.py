@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from opake_compile.passes.factor_gradients import Term, TermKind
 
-_MATMULS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+
+class _Backend(Protocol):
+    fp32_precision: str
+
+
+_MATMULS: list[_Backend] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 _FLOPS_FOR_A_FLOAT = 64  # what a matmul does while one element is written and read again
 
 
@@ -155,7 +160,8 @@ def _squares(parts: list[Factors], matrix: Sequence[int]) -> Tensor:
     """‖Σ aᵢbᵢᵀ‖² = Σᵢⱼ (aᵢ·aⱼ)(bᵢ·bⱼ), with a margin for what rounding hides where rows cancel."""
     left, right = parts[0]
     if len(parts) == 1 and right.shape[1] == 1 and not parts[0].is_lookup:
-        return torch.linalg.vecdot(left, left).mul_(torch.linalg.vecdot(right, right)).squeeze(1)
+        left_squares: Tensor = torch.linalg.vecdot(left, left)
+        return left_squares.mul_(torch.linalg.vecdot(right, right)).squeeze(1)
     squares, lengths = [], []
     for part in parts:
         a, b = part

@@ -30,8 +30,13 @@ from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.privacy.ledger import Ledger
 
 _KEPT = (
-    "num_workers pin_memory timeout multiprocessing_context generator prefetch_factor "
-    "persistent_workers"
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
 )
 
 
@@ -51,7 +56,7 @@ class Batch:
         """A loader with `pin_memory=True` calls this."""
         return Batch(self._step, self._ticket, [g.changed(Tensor.pin_memory) for g in self._groups])
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise InputTypeError(
             "A private batch cannot be indexed, unpacked or moved, since code that sees several "
             "records could mix them. Pass it whole to optimizer.step(batch), which moves it to the "
@@ -98,19 +103,20 @@ class _Draws:
             yield _Draw(step, ticket(ledger, step), *seeds, ledger.batch(step).numpy())
 
 
-class Records(Dataset[Any]):
+class Records(Dataset[object]):
     """The user's data set and collator, as a worker runs them."""
 
-    def __init__(self, loader: DataLoader[Any], units: Units | None) -> None:
+    def __init__(self, loader: DataLoader[object], units: Units | None) -> None:
         self.dataset: Any = loader.dataset
         self.units = units
-        self._collate: Callable[[list[Any]], Any] = loader.collate_fn
-        self._start_worker, self._has_fetched = loader.worker_init_fn, False
+        self._collate: Callable[[list[object]], object] = loader.collate_fn
+        self._start_worker = loader.worker_init_fn
+        self._has_fetched = False
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> object:
         return self.dataset[index]
 
     def __getitems__(self, draw: _Draw) -> Batch:
@@ -152,11 +158,11 @@ class Records(Dataset[Any]):
             self._start_worker(number)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _as_it_is(batch: object) -> object:
     return batch
 
 
-def sizes(loader: DataLoader[Any]) -> tuple[int, int]:
+def sizes(loader: DataLoader[object]) -> tuple[int, int]:
     """The number of rows and the batch size, if the plan's sampling can stand for its own."""
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise InputTypeError(
@@ -186,11 +192,11 @@ def sizes(loader: DataLoader[Any]) -> tuple[int, int]:
     return len(data), int(loader.batch_size or 0)
 
 
-def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
-    return {name: getattr(loader, name) for name in _KEPT.split()}
+def _settings(loader: DataLoader[object]) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _KEPT}
 
 
-def resized(loader: DataLoader[Any], batch_size: int) -> DataLoader[Any]:
+def resized(loader: DataLoader[object], batch_size: int) -> DataLoader[object]:
     """A loader like this one, with another batch size."""
     return DataLoader(
         loader.dataset,
@@ -206,7 +212,9 @@ def epoch_of(records: int, batch_size: int) -> int:
     return max(1, round(records / batch_size))
 
 
-def rebuilt(loader: DataLoader[Any], data: Records, ledger: Ledger, epoch: int) -> DataLoader[Any]:
+def rebuilt(
+    loader: DataLoader[object], data: Records, ledger: Ledger, epoch: int
+) -> DataLoader[object]:
     """A loader like this one, over the plan's batches."""
     return DataLoader(
         data,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -32,7 +32,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def make_private(
     model: Model,
     opt: Transformation,
-    loader: DataLoader[Any],
+    loader: DataLoader[object],
     *,
     loss: Callable[[Any, Any], Tensor] | None = None,
     max_grad_norm: float | Sequence[float],
@@ -48,10 +48,10 @@ def make_private(
     metrics: bool = False,
     max_loss: float = 10.0,
     physical_batch_size: int | None = None,
-    params: Iterable[Any] | None = None,
+    params: Iterable[Tensor | tuple[str, Tensor] | Mapping[str, object]] | None = None,
     ranks: dist.ProcessGroup | None = None,
     key: int | None = None,
-    **unknown: Any,
+    **unknown: object,
 ) -> tuple[Model, PrivateOptimizer, DataLoader[Any]]:
     """Give `(model, optimizer, loader)` for the loop `for batch in loader: optimizer.step(batch)`.
 
@@ -146,7 +146,7 @@ def _check_ranks(ranks: dist.ProcessGroup, units: Units | None, **shared: object
         exchange(ranks, "arguments", shared, None)
 
 
-def _check_arguments(model: object, opt: Any, loss: object, unknown: dict[str, Any]) -> None:
+def _check_arguments(model: object, opt: object, loss: object, unknown: dict[str, object]) -> None:
     for name in sorted(unknown.keys() & {*MARK_OPTIONS, *OPTION_DEFAULTS, "lr"} - {"privacy"}):
         raise ConfigurationError(f"make_private takes no {name}=. Give it to the rule.")
     if unknown or loss is None:

@@ -79,13 +79,14 @@ def check_parameters(params: Mapping[str, Tensor]) -> None:
             raise InputTypeError(f"{name!r} is {found}, and cannot be trained. Freeze it.")
 
 
-def parameter_groups(model: nn.Module, params: Iterable[Any] | None) -> list[dict[str, Any]]:
+def parameter_groups(model: nn.Module, params: Iterable[object] | None) -> list[dict[str, Any]]:
     """The optimizer's groups, whose parameters carry the model's names for them."""
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
     trained = trained_parameters(model)
     given: list[Any] = list(trained.values() if params is None else params)
     groups = given if all(isinstance(item, dict) for item in given) else [{"params": given}]
-    result, found = [], set[Tensor]()
+    result = []
+    found: set[Tensor] = set()
     for group in groups:
         for key in sorted(group.keys() & {"max_grad_norm", "noise_multiplier", "epsilon"}):
             raise ConfigurationError(

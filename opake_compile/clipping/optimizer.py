@@ -124,7 +124,7 @@ class PrivateOptimizer(CompiledOptimizer):
         raise ConfigurationError("Take the batches from the loader that make_private gave.")
 
     @_torch.optimizer_step
-    def step(self, batch: Any = None, **others: Any) -> Tensor:  # type: ignore[override]
+    def step(self, batch: loader.Batch | None = None, **others: object) -> Tensor:  # type: ignore[override]
         """Take a private step on the loader's next batch.
 
         Gives the mean of this rank's finite losses, or 0 for an empty batch. That is not private.

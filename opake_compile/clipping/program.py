@@ -62,7 +62,7 @@ class CompiledLoss:
         self._module.recompile()
 
     def run(
-        self, inputs: Sequence[Any], batched: Collection[int], count: int
+        self, inputs: Sequence[object], batched: Collection[int], count: int
     ) -> tuple[Tensor, dict[int, Gradients]]:
         """The records' losses, and their gradients by the places of the inputs."""
         with vmap.quiet_loops():

@@ -10,15 +10,20 @@ import contextlib
 import pickle
 import random
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+Generator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
+Source = Generator | torch.device | ModuleType
+"""A generator, or a device or Python module that stands for its default one."""
 
-def _state_of(generator: Any) -> Any:
+
+def _state_of(generator: Source) -> object:
     """What `_restore` takes. The modules `random` and `numpy.random` are generators too."""
     if isinstance(generator, torch.device):
         return torch.get_device_module(generator).get_rng_state(generator)
@@ -27,7 +32,7 @@ def _state_of(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
-def _restore(generator: Any, state: Any) -> None:
+def _restore(generator: Source, state: Any) -> None:
     if isinstance(generator, torch.device):
         torch.get_device_module(generator).set_rng_state(state, generator)
     elif isinstance(generator, np.random.Generator):
@@ -38,35 +43,37 @@ def _restore(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _seed(generator: Any, seed: int) -> None:
+def _seed(generator: Source, seed: int) -> None:
     if isinstance(generator, torch.device):
         _restore(generator, torch.Generator(generator).manual_seed(seed).get_state())
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
         _restore(generator, type(generator.bit_generator)(seed).state)  # type: ignore[call-arg]
+    elif hasattr(generator, "getstate"):
+        generator.seed(seed)
     else:
-        generator.seed(seed if hasattr(generator, "getstate") else divmod(seed, 2**32))
+        generator.seed(divmod(seed, 2**32))
 
 
-def torch_generators(devices: Iterable[torch.device] = ()) -> list[Any]:
+def torch_generators(devices: Iterable[torch.device] = ()) -> list[Source]:
     """Those that torch's operations draw from on the CPU and on these devices."""
     return [torch.default_generator, *{device for device in devices if device.type != "cpu"}]
 
 
-def host_generators() -> list[Any]:
+def host_generators() -> list[Source]:
     """Those that Python's and NumPy's functions draw from."""
     return [random, np.random]
 
 
-def fingerprint(generators: Iterable[Any]) -> bytes:
+def fingerprint(generators: Iterable[Source]) -> bytes:
     """What changes when one of these draws."""
     kept = (g for g in generators if not isinstance(g, random.SystemRandom | torch.Generator))
     return pickle.dumps(list(map(_state_of, kept)))
 
 
 @contextlib.contextmanager
-def seeded(seed: int, generators: Iterable[Any]) -> Iterator[None]:
+def seeded(seed: int, generators: Iterable[Source]) -> Iterator[None]:
     """Give each generator a seed of its own from this one, and put its state back afterwards."""
     states = [(g, _state_of(g)) for g in generators if not isinstance(g, random.SystemRandom)]
     try:

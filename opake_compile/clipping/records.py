@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opake_compile.errors import ConfigurationError, InputTypeError
 
+_Row = TypeVar("_Row")
 _VALUES = (str, bytes, bool, int, float, type(None), torch.dtype, torch.device)
 
 
@@ -23,7 +24,7 @@ class _Placeholder:
     index: int
 
 
-def _is_tensor(leaf: object) -> bool:
+def _is_tensor(leaf: object) -> TypeGuard[Tensor]:
     return isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
 
 
@@ -36,7 +37,7 @@ def _is_holder(node: object) -> bool:
     return any(isinstance(value, (Tensor, _Placeholder)) for value in values)
 
 
-def mapped(function: Callable[[Any], Any], node: Any) -> Any:
+def mapped(function: Callable[[object], object], node: object) -> object:
     """A tree like this one, with new containers, of what the function makes of each leaf."""
     if isinstance(node, (Tensor, _Placeholder)):
         return function(node)
@@ -49,13 +50,13 @@ def mapped(function: Callable[[Any], Any], node: Any) -> Any:
             result[key] = mapped(function, item)
         return result
     if _is_holder(node):
-        result = copy.copy(node)
-        vars(result).update(mapped(function, vars(node)))
-        return result
+        holder = copy.copy(node)
+        vars(holder).update({name: mapped(function, item) for name, item in vars(node).items()})
+        return holder
     return function(node)
 
 
-def _form(node: Any, tensors: list[Tensor], stacks_numbers: bool = False) -> object:
+def _form(node: object, tensors: list[Tensor], stacks_numbers: bool = False) -> object:
     """All of a tree but the values of its tensors, which are appended to the list."""
     if _is_tensor(node):
         tensors.append(node)
@@ -75,10 +76,10 @@ def _form(node: Any, tensors: list[Tensor], stacks_numbers: bool = False) -> obj
     return id(node)
 
 
-def _split(tree: Any) -> tuple[Any, list[Tensor]]:
+def _split(tree: object) -> tuple[object, list[Tensor]]:
     tensors: list[Tensor] = []
 
-    def slot(leaf: Any) -> Any:
+    def slot(leaf: object) -> object:
         if not _is_tensor(leaf):
             return leaf
         tensors.append(leaf.detach())
@@ -91,11 +92,11 @@ def _split(tree: Any) -> tuple[Any, list[Tensor]]:
 class Group:
     """`count` records. Along its first axis, each tensor has what a batch of one record holds."""
 
-    template: Any
+    template: object
     tensors: list[Tensor]
     count: int
 
-    def filled(self, tensors: Sequence[Tensor]) -> Any:
+    def filled(self, tensors: Sequence[Tensor]) -> object:
         """A batch of one record with these tensors."""
         return mapped(
             lambda x: tensors[x.index] if isinstance(x, _Placeholder) else x, self.template
@@ -110,10 +111,10 @@ class Group:
         return Group(self.template, list(map(function, self.tensors)), self.count)
 
 
-def of_stacked(batch: Any) -> list[Group]:
+def of_stacked(batch: object) -> list[Group]:
     """The records of a tree of tensors whose first axis is the records."""
 
-    def checked(leaf: Any) -> Any:
+    def checked(leaf: object) -> object:
         if not (leaf is None or isinstance(leaf, bool) or (_is_tensor(leaf) and leaf.dim())):
             found = "a tensor with no axis" if _is_tensor(leaf) else f"a {type(leaf).__name__}"
             raise InputTypeError(
@@ -147,7 +148,7 @@ def _copied(leaf: object) -> object:
 
 
 def of_rows(
-    units: Iterable[list[Any]], collate: Callable[[list[Any]], Any], are_stored: bool
+    units: Iterable[list[_Row]], collate: Callable[[list[_Row]], object], are_stored: bool
 ) -> list[Group]:
     """Each record's rows, as the collator makes them when it is given those alone.
 
@@ -155,9 +156,10 @@ def of_rows(
         are_stored: The rows are a list's, and are not made as they are fetched.
     """
     stacks = collate is torch.utils.data.default_collate
-    alike: dict[object, list[tuple[Any, list[Tensor]]]] = {}
+    alike: dict[object, list[tuple[object, list[Tensor]]]] = {}
     for rows in units:
-        record, tensors = rows if stacks else collate(rows), list[Tensor]()
+        record = rows if stacks else collate(rows)
+        tensors: list[Tensor] = []
         if not (stacks and are_stored):  # the next record may be written into the same buffer
             record = mapped(_copied, record)
         alike.setdefault(_form(record, tensors, stacks), []).append((record, tensors))

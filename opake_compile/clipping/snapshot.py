@@ -12,15 +12,18 @@ import operator
 import sys
 import types
 from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from opake_compile import _torch
-from opake_compile.clipping.randomness import GENERATORS
+from opake_compile.clipping.randomness import GENERATORS, Generator
+
+_Found = TypeVar("_Found")
 
 OUTSIDE = "outside the model"
 _SEQUENCES = (list, collections.deque, set)
@@ -77,17 +80,29 @@ def _slots_of(kind: type) -> list[str]:
     return [name for name, m in members if inspect.ismemberdescriptor(m) and name[:2] != "__"]
 
 
+_Holder = (
+    dict[Hashable, object]
+    | _Attributes
+    | list[object]
+    | collections.deque[object]
+    | set[object]
+    | types.CellType
+)
+_Kept = tuple[str, str, _Holder, list[Hashable], list[object]]
+"""A container's name and section, itself, and its keys and values as they were."""
+
+
 class Change(NamedTuple):
     """A value that is new under a key of a container. `section` is such as "_buffers"."""
 
     name: str
     section: str
-    holder: Any
-    key: Any
-    value: Any
+    holder: _Holder
+    key: Hashable
+    value: object
 
 
-def _items(holder: Any) -> tuple[list[Any], list[Any]]:
+def _items(holder: _Holder) -> tuple[list[Hashable], list[object]]:
     if isinstance(holder, types.CellType):
         with contextlib.suppress(ValueError):
             return [0], [holder.cell_contents]
@@ -97,7 +112,7 @@ def _items(holder: Any) -> tuple[list[Any], list[Any]]:
     return list(holder), list(holder.values())
 
 
-def put(holder: Any, key: Any, value: Any) -> None:
+def put(holder: _Holder, key: Any, value: object) -> None:
     """Set one of the items of a container that a snapshot keeps."""
     if isinstance(holder, types.CellType):
         holder.cell_contents = value
@@ -105,14 +120,18 @@ def put(holder: Any, key: Any, value: Any) -> None:
         holder[key] = value
 
 
-def _put_back(holder: Any, keys: list[Any], values: list[Any]) -> None:
+def _put_back(holder: _Holder, keys: list[Any], values: list[object]) -> None:
     if isinstance(holder, _SEQUENCES):
         holder.clear()
-        holder.update(values) if isinstance(holder, set) else holder.extend(values)
+        if isinstance(holder, set):
+            holder.update(values)
+        else:
+            holder.extend(values)
         return
-    now = dict(zip(*_items(holder), strict=True))
-    for key in now.keys() - set(keys) if isinstance(holder, MutableMapping) else ():
-        del holder[key]
+    now: dict[Any, object] = dict(zip(*_items(holder), strict=True))
+    if isinstance(holder, MutableMapping):
+        for key in now.keys() - set(keys):
+            del holder[key]
     for key, value in zip(keys, values, strict=True):
         if key not in now or now[key] is not value:
             put(holder, key, value)
@@ -143,12 +162,12 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
-        self._holders: list[tuple[str, str, Any, list[Any], list[Any]]] = []
-        self._arrays: list[tuple[str, Any, Any]] = []
+        self._holders: list[_Kept] = []
+        self._arrays: list[tuple[str, NDArray[np.generic], NDArray[np.generic]]] = []
         self.tensors: list[tuple[str, Tensor, Tensor, Tensor | None]] = []
-        self.generators: list[Any] = []
+        self.generators: list[Generator] = []
 
-    def add(self, item: Any, name: str = "", depth: int = _DEEPEST, section: str = "") -> None:
+    def add(self, item: object, name: str = "", depth: int = _DEEPEST, section: str = "") -> None:
         """Keep an object and what it leads to, unless it is kept already."""
         if type(item) in _PLAIN or id(item) in self._seen:
             return
@@ -167,11 +186,13 @@ class Snapshot:
             keys, values = _items(list(item) if isinstance(item, tuple) else item)
             if not isinstance(item, tuple):
                 self._holders.append((name, section, item, keys, values))
-            for key, value in zip(keys, values if len(keys) <= _MOST_ITEMS else (), strict=False):
-                is_own = isinstance(key, str) and key in _OWN_DICTS
-                self.add(
-                    value, name if is_own else _joined(name, key), depth, key if is_own else ""
-                )
+            if len(keys) > _MOST_ITEMS:
+                return
+            for key, value in zip(keys, values, strict=False):
+                if isinstance(key, str) and key in _OWN_DICTS:
+                    self.add(value, name, depth, key)
+                else:
+                    self.add(value, _joined(name, key), depth)
         elif isinstance(item, type):
             if not _is_a_librarys(item):
                 self.add(_Attributes(item), item.__name__, min(depth, 2))
@@ -184,7 +205,7 @@ class Snapshot:
                 for kind in type(item).__mro__:
                     self.add(kind, depth=depth)
 
-    def add_alone(self, item: Any) -> None:
+    def add_alone(self, item: object) -> None:
         """Keep the items or attributes of any object, a Python module's globals too."""
         name = "" if isinstance(item, types.ModuleType) else f"<{type(item).__name__}>"
         has_more = isinstance(item, type) or (_slots(item) and not _is_a_librarys(type(item)))
@@ -194,7 +215,7 @@ class Snapshot:
                 if not any(holder is kept for _, _, kept, _, _ in self._holders):
                     self._holders.append((name, OUTSIDE, holder, *_items(holder)))
 
-    def _changed(self) -> Iterator[tuple[str, str, Any, list[Any], list[Any]]]:
+    def _changed(self) -> Iterator[_Kept]:
         for kept in self._holders:
             _, _, holder, keys, values = kept
             if keys or holder:
@@ -227,9 +248,9 @@ class Snapshot:
             if copy is not None and not torch.equal(data, copy) and not equal(copy, data):
                 data.copy_(copy)
                 written.append(name)
-        for name, array, copy in self._arrays:
-            if not equal(array, copy):
-                array[...] = copy
+        for name, array, before in self._arrays:
+            if not equal(array, before):
+                array[...] = before
                 written.append(name)
         return written
 
@@ -238,9 +259,12 @@ def _joined(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
-def held_by(owners: Sequence[object], kinds: Any, depth: int = 12) -> list[Any]:
+def held_by(
+    owners: Sequence[object], kinds: tuple[type[_Found], ...], depth: int = 12
+) -> list[_Found]:
     """The objects of these kinds that some functions or objects use, such as a transform's own."""
-    found, seen = [], set[int]()
+    found: list[_Found] = []
+    seen: set[int] = set()
     for _ in range(depth):
         fresh = {id(x): x for x in owners if type(x) not in _PLAIN and id(x) not in seen}
         seen.update(fresh)
@@ -249,7 +273,7 @@ def held_by(owners: Sequence[object], kinds: Any, depth: int = 12) -> list[Any]:
     return found
 
 
-def _parts(owner: Any) -> Iterable[Any]:
+def _parts(owner: object) -> Iterable[object]:
     if isinstance(owner, (list, tuple, dict)):
         is_short = len(owner) <= _MOST_PARTS
         return (owner.values() if isinstance(owner, dict) else owner) if is_short else ()

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from opake_compile.errors import ConfigurationError, InputTypeError
 from opake_compile.frontend import gradients
 from opake_compile.inplace.optimizer import CompiledOptimizer
+
+if TYPE_CHECKING:
+    from opacus.optimizers import DPOptimizer
 
 _ON_ONE_RANK = (
     "DPOptimizer",
@@ -28,13 +31,13 @@ _NOISING = ("pre_step", "add_noise", "scale_grad", "reduce_gradients")
 _DRAW = "_generate_noise"
 
 
-def _is_opacus(function: Any, name: str) -> bool:
+def _is_opacus(function: Callable[..., object], name: str) -> bool:
     """Whether Opacus defined a function under this name. `functools.wraps` hides neither."""
     module: str = getattr(function, "__globals__", {}).get("__name__", "")
     return module.partition(".")[0] == "opacus" and function.__code__.co_qualname == name
 
 
-def _replaced(wrapper: Any) -> str | None:
+def _replaced(wrapper: DPOptimizer) -> str | None:
     """The name of a part of the noising that is no longer Opacus's own."""
     for name in _NOISING:
         if name in vars(wrapper):
@@ -50,7 +53,7 @@ def _replaced(wrapper: Any) -> str | None:
     return None
 
 
-def _check(wrapper: Any) -> None:
+def _check(wrapper: DPOptimizer) -> None:
     """Raise unless the wrapper's noise is known, and a rule is there to be told of it."""
     kind = type(wrapper)
     accepted = _ON_ONE_RANK + _ACROSS_RANKS
@@ -72,7 +75,7 @@ def _check(wrapper: Any) -> None:
         )
 
 
-def _noise_stddev(wrapper: Any) -> Any:
+def _noise_stddev(wrapper: DPOptimizer) -> float | Tensor:
     """σ of the gradients that the wrapper has just noised. It is a tensor if the bound is one."""
     kind, multiplier = type(wrapper).__name__, wrapper.noise_multiplier
     if kind == "AdaClipDPOptimizer" and multiplier > 0:
@@ -84,7 +87,8 @@ def _noise_stddev(wrapper: Any) -> Any:
     if wrapper.loss_reduction == "mean":
         ranks = wrapper.world_size if kind in _ACROSS_RANKS else 1
         divisor = wrapper.expected_batch_size * wrapper.accumulated_iterations * ranks
-    return multiplier * wrapper.max_grad_norm / divisor
+    sigma: float | Tensor = multiplier * wrapper.max_grad_norm / divisor
+    return sigma
 
 
 class _Gate:
@@ -94,10 +98,10 @@ class _Gate:
     """
 
     def __init__(self) -> None:
-        self.sigma: Any = None
+        self.sigma: float | Tensor | None = None
         self.noised: list[tuple[Tensor, weakref.ref[Tensor]]] = []
 
-    def expect(self, sigma: Any, params: list[Tensor]) -> None:
+    def expect(self, sigma: float | Tensor, params: list[Tensor]) -> None:
         """Keep σ for one step on the gradients that these parameters have now."""
         self.sigma = sigma
         self.noised = [(p, weakref.ref(p.grad)) for p in params if p.grad is not None]
@@ -106,7 +110,9 @@ class _Gate:
         same = [p.grad is grad() for p, grad in self.noised if p.grad is not None]
         return bool(same) and all(same)
 
-    def __call__(self, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, _: object, args: tuple[object, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
         given = gradients.unwrap(
             kwargs.get("grads"), kwargs.get("noise_stddev"), kwargs.get("noisy_squared_grads")
         )
@@ -132,7 +138,7 @@ class _Gate:
 _GATES: weakref.WeakKeyDictionary[CompiledOptimizer, _Gate] = weakref.WeakKeyDictionary()
 
 
-def _connect(wrapper: Any) -> _Gate:
+def _connect(wrapper: DPOptimizer) -> _Gate:
     """The gate of the wrapper's optimizer. Anyone may have changed either since the last step."""
     _check(wrapper)
     inner = wrapper.original_optimizer
@@ -149,10 +155,10 @@ class _Relay:
     Adaptive clipping moves its bound before the inner step, and an earlier hook may move anything.
     """
 
-    def __init__(self, earlier_hook: Callable[[Any], None] | None) -> None:
+    def __init__(self, earlier_hook: Callable[[DPOptimizer], None] | None) -> None:
         self.earlier_hook = earlier_hook
 
-    def __call__(self, wrapper: Any) -> None:
+    def __call__(self, wrapper: DPOptimizer) -> None:
         try:
             _connect(wrapper).expect(_noise_stddev(wrapper), wrapper.params)
         finally:  # the accountant, which counts also a step that is refused: `.grad` holds it
@@ -160,7 +166,7 @@ class _Relay:
                 self.earlier_hook(wrapper)
 
 
-def attach_opacus(dp_optimizer: Any) -> None:
+def attach_opacus(dp_optimizer: DPOptimizer) -> None:
     """Give the rule inside an Opacus optimizer the σ of each step, and `train()` and `eval()`.
 
     Call it after each `make_private`. The accountant keeps counting. From then on, a step that does

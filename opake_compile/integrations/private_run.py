@@ -33,7 +33,7 @@ def refuse(settings: Mapping[str, tuple[object, str]]) -> None:
 class PrivateRun:
     """One run at a time, with the options of `make_private` that the loop does not decide."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, object]) -> None:
         known = [
             name for name in inspect.signature(make_private).parameters if name not in _THE_LOOPS
         ]
@@ -43,7 +43,7 @@ class PrivateRun:
             raise ConfigurationError(f"The privacy options have no {name}=. {advice}.")
         for name in sorted({"max_grad_norm", "delta"} - options.keys()):
             raise ConfigurationError(f"The privacy options need {name}=.")
-        self._options = {"metrics": True, **options}
+        self._options: dict[str, Any] = {"metrics": True, **options}
         if isinstance(units := options.get("units"), Iterator):  # it is read more than once
             self._options["units"] = list(units)
         self._optimizer: PrivateOptimizer | None = None
@@ -76,7 +76,7 @@ class PrivateRun:
                 "up with oc.privacy.total_epsilon."
             )
 
-    def epoch(self, loader: DataLoader[Any], batch_size: int) -> int:
+    def epoch(self, loader: DataLoader[object], batch_size: int) -> int:
         """The steps of an epoch, at an expected batch size."""
         rows, units = loaders.sizes(loader)[0], self._options.get("units")
         return loaders.epoch_of(rows if units is None else len(Units(units, 1, rows)), batch_size)
@@ -85,8 +85,8 @@ class PrivateRun:
         self,
         model: nn.Module,
         rule: object,
-        groups: Sequence[Mapping[str, Any]] | None,
-        loader: DataLoader[Any],
+        groups: Sequence[Mapping[str, object]] | None,
+        loader: DataLoader[object],
         loss: Callable[[Any, Any], Tensor],
         batch_size: int,
         steps: int,
@@ -96,7 +96,7 @@ class PrivateRun:
         Args:
             rule: One that was called, or one of our optimizers, which then lends its groups.
         """
-        settings: list[dict[str, Any]] = []
+        settings: list[dict[str, object]] = []
         if isinstance(rule, CompiledOptimizer):
             skipped = ("params", "param_names")
             settings = [
@@ -164,9 +164,8 @@ class PrivateRun:
     def logs(self) -> dict[str, float]:
         """All that may be logged of the steps since the last call."""
         optimizer = self.optimizer
-        return (optimizer.metrics() if optimizer._metrics else {}) | {
-            "epsilon": optimizer.epsilon()
-        }
+        noised = optimizer.metrics() if optimizer._metrics else {}
+        return noised | {"epsilon": optimizer.epsilon()}
 
     def finish(self) -> None:
         """Leave the model with the weights to publish, and say if the plan has steps left."""

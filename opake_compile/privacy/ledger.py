@@ -146,10 +146,10 @@ class Ledger:
         self._faults: Tensor | None = None
         self.restore(Entries(terms.adopted(plan, agreed), run.hex(), early=False))
 
-    def __deepcopy__(self, memo: Any) -> Ledger:
+    def __deepcopy__(self, memo: object) -> Ledger:
         return self  # so that of an optimizer and its copy, only one can go on
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (self.given, self._key, self.save(self.steps))
 
     def _new_key(self, *purpose: object) -> bytes:
@@ -368,8 +368,13 @@ class Ledger:
         """Count the step."""
         batches = self.entries.batches or (OPTIMIZERS if self._in_hand else CALLERS)
         last_key = release.keys[spec.FRESH].hex() if self.form.redrawn else ""
-        own: dict[str, Any] = {"last_key": last_key, "names": last_key and names}
-        self.entries = replace(self.entries, steps=self.steps + 1, batches=batches, **own)
+        self.entries = replace(
+            self.entries,
+            steps=self.steps + 1,
+            batches=batches,
+            last_key=last_key,
+            names=last_key and names,
+        )
         self._tally.taken += 1
         self._tally.furthest = max(self._tally.furthest, self.steps)
         self._in_hand = self._writing = self.is_empty = False

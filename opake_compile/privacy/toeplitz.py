@@ -64,7 +64,8 @@ def best_bands(bands: int, steps: int) -> tuple[float, ...]:
     ones, counts = np.ones(steps), np.arange(steps, 0, -1.0)
 
     def coefficients(falls: Floats) -> Floats:
-        return np.exp(-np.concatenate([[0.0], falls]).cumsum(), dtype=np.float64)
+        logs: Floats = -np.concatenate([[0.0], falls]).cumsum()
+        return np.exp(logs)
 
     def log_of_squared_error(falls: Floats) -> tuple[float, Floats]:
         c = coefficients(falls)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._ops import OperatorBase, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -28,12 +29,18 @@ class Observer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, before: Callable[[Operation], None], after: Callable[[Operation, list[Any]], None]
+        self, before: Callable[[Operation], None], after: Callable[[Operation, list[object]], None]
     ) -> None:
         super().__init__()
         self._before, self._after = before, after
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OperatorBase,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         name, names, written, is_random = _signature(func)
         arguments = dict(zip(names, args, strict=False)) | kwargs
@@ -49,13 +56,13 @@ class Observer(TorchDispatchMode):
         return result
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 @functools.cache
-def _signature(op: Any) -> tuple[str, tuple[str, ...], tuple[str, ...], bool]:
-    if not isinstance(op, torch._ops.OpOverload):
+def _signature(op: OperatorBase) -> tuple[str, tuple[str, ...], tuple[str, ...], bool]:
+    if not isinstance(op, OpOverload):
         return op.name(), (), (), False
     arguments = op._schema.arguments
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)

@@ -9,7 +9,7 @@ import traceback
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -42,10 +42,10 @@ def _result(value: Tensor) -> Tensor:
     return value.clone()
 
 
-def _own_frame(loss: Callable[..., Any]) -> Callable[..., Any]:
+def _own_frame(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Dynamo keeps its cache by code object, and the sizes that it saw change by name."""
 
-    def frame(model: Any, record: Any) -> Any:
+    def frame(model: object, record: object) -> object:
         if not torch.compiler.is_compiling():
             raise _NotCompiling
         return _result(loss(model, record))
@@ -61,8 +61,9 @@ class Capture(Generic[CompiledLoss]):
         written: The Python objects that any captured version of the loss assigns to.
     """
 
-    def __init__(self, loss: Callable[..., Any], lower: Callable[..., CompiledLoss]) -> None:
-        self._lower, self.written = lower, list[object]()
+    def __init__(self, loss: Callable[..., Tensor], lower: Callable[..., CompiledLoss]) -> None:
+        self._lower = lower
+        self.written: list[object] = []
         self._compiled = torch.compile(_own_frame(loss), backend=self._backend, fullgraph=True)
         quiet = {getattr(logging.Logger, name, print) for name in _LOGGING} - {print}
         settings = {
@@ -79,7 +80,7 @@ class Capture(Generic[CompiledLoss]):
         self._settings = {k: v for k, v in settings.items() if hasattr(config, k)}
         self._has_compiled = False
 
-    def enter(self, model: Any, record: Any) -> tuple[CompiledLoss, Sequence[Any]]:
+    def enter(self, model: object, record: object) -> tuple[CompiledLoss, Sequence[object]]:
         """The program whose guards pass, which is made now if none does, and its live inputs."""
         try:
             return self._enter(model, record)
@@ -90,7 +91,7 @@ class Capture(Generic[CompiledLoss]):
         self._settings["specialize_float"] = True
         return self._enter(model, record)
 
-    def _enter(self, model: Any, record: Any) -> tuple[CompiledLoss, Sequence[Any]]:
+    def _enter(self, model: object, record: object) -> tuple[CompiledLoss, Sequence[object]]:
         undo = config._make_closure_patcher(**self._settings)()  # `patch` is five times slower
         try:
             self._compiled(model, record)
@@ -112,15 +113,16 @@ class Capture(Generic[CompiledLoss]):
             undo()
         raise NotCaptured("torch.compile is turned off", lasts=False)
 
-    def _backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
+    def _backend(self, module: GraphModule, inputs: Sequence[object]) -> Callable[..., NoReturn]:
         self.written += _assigned_to()
         (result,) = module.graph.find_nodes(op="call_function", target=_result)
         outputs = module.graph.output_node()
         outputs.args = ((result,),)
         _replace_calls(module)
-        program, self._has_compiled = self._lower(module, inputs), True
+        program = self._lower(module, inputs)
+        self._has_compiled = True
 
-        def leave(*live: Any) -> NoReturn:
+        def leave(*live: object) -> NoReturn:
             raise _Entered(program, live)
 
         return leave
@@ -157,5 +159,5 @@ def _replace_calls(module: GraphModule) -> None:
             part.recompile()
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
+def _call(function: Callable[..., object], *args: object) -> object:
     return function(*args)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -37,7 +38,7 @@ class Located(Interpreter):
         super().__init__(module)
         self.extra_traceback = False
 
-    def run_node(self, n: Node) -> Any:
+    def run_node(self, n: Node) -> object:
         try:
             return super().run_node(n)
         except torch.OutOfMemoryError:
@@ -46,12 +47,16 @@ class Located(Interpreter):
             raise NotCaptured.of(error, n.stack_trace or "") from error
 
 
-def trace(module: GraphModule, inputs: Sequence[Any], rewrites: Mapping[Any, Any]) -> Joint:
+def trace(
+    module: GraphModule,
+    inputs: Sequence[object],
+    rewrites: Mapping[OpOverload, Callable[..., object]],
+) -> Joint:
     """The joint graph of what Dynamo gave its back end, with the sizes that Dynamo left open."""
     context = TracingContext.get()
     mode: Any = context.fake_mode
 
-    def faked(value: Any) -> Any:
+    def faked(value: object) -> object:
         if not isinstance(value, Tensor):
             return value
         sizes: Any = context.tensor_to_context.get(value)
@@ -70,7 +75,7 @@ def trace(module: GraphModule, inputs: Sequence[Any], rewrites: Mapping[Any, Any
             grads = dict(zip(wanted, found, strict=True))
         return [loss.detach().reshape(()), *map(grads.get, range(len(args)))]
 
-    def traced(function: Callable[..., Any]) -> GraphModule:
+    def traced(function: Callable[..., object]) -> GraphModule:
         with fx_traceback.preserve_node_meta():
             result: GraphModule = make_fx(function, dict(rewrites))(*fakes)
         return result
@@ -115,6 +120,6 @@ def _drop_stores(module: GraphModule) -> list[int]:
     return written
 
 
-def size_hint(size: Any) -> int:
+def size_hint(size: int | torch.SymInt) -> int:
     """The value that a size had in the trace, without fixing it at that."""
     return size if isinstance(size, int) else int(size.node.hint)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
+
+_Result = TypeVar("_Result")
 
 
 def is_batched(value: object) -> bool:
@@ -18,8 +20,8 @@ def is_batched(value: object) -> bool:
 
 
 def over_records(
-    function: Callable[..., Any], args: Sequence[Any], batched: Collection[int], count: int
-) -> Any:
+    function: Callable[..., _Result], args: Sequence[Any], batched: Collection[int], count: int
+) -> _Result:
     """Call a function of one record on `count` of them, each with randomness of its own.
 
     The arguments at the places `batched` have the records as their first axis. The result is
@@ -58,7 +60,7 @@ class SuspendVmap:
         return _functorch._add_batch_dim(stacked, 0, self._level)
 
 
-def is_looped(op: Any) -> bool:
+def is_looped(op: object) -> bool:
     """Whether `vmap` has no rule for an operation, and runs it once for each record."""
     lazy_load_decompositions()
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
@@ -73,7 +75,7 @@ def is_looped(op: Any) -> bool:
 @contextlib.contextmanager
 def quiet_loops() -> Iterator[None]:
     """Without torch's warning for each such operation, which asks for a report to its authors."""
-    warns: Any = vars(_functorch)["_set_vmap_fallback_warning_enabled"]
+    warns: Callable[[bool], None] = vars(_functorch)["_set_vmap_fallback_warning_enabled"]
     warns(False)
     try:
         yield
