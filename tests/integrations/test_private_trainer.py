@@ -287,3 +287,13 @@ def test_the_example_resumes_and_its_adapter_loads_in_plain_peft(tmp_path):
     loaded = peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(base, tmp_path))
     close(loaded, peft.get_peft_model_state_dict(resumed.model), 0)
     assert "| Steps | 6 of the 6" in (tmp_path / "README.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_the_examples_held_out_loss_falls(tmp_path):
+    trainer = with_trainer.make_trainer(str(tmp_path), disable_tqdm=True, use_cpu=True)
+    trainer.train()
+    first, last = (
+        entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry
+    )
+    assert last < first - 0.05
