@@ -6,6 +6,9 @@ PINS ?= --constraint constraints.txt
 JOBS ?= auto
 DEVICE ?= cuda
 BIN := $(VENV)/bin
+FAST := checkpoints frontend graph inplace optimizers passes runtime \
+	$(patsubst %,clipping/test_%.py,clipping make_private units) \
+	$(patsubst %,privacy/test_%.py,mechanisms plans) $(patsubst %,tracing/test_%.py,language rules)
 
 # For a machine that has its own torch and NumPy, and no network. Once `make wheels` has filled
 # $(WHEELS), test-gpu and bench-gpu install from there, on top of what $(PYTHON) has.
@@ -26,13 +29,16 @@ DOWNLOAD := $(PYTHON) -m pip download --quiet --dest $(WHEELS).part --only-binar
 # pip compiles no bytecode, which takes it minutes, so Python has to keep what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow sweep audit lint bench wheels test-gpu bench-gpu
+.PHONY: demo test test-fast test-slow sweep audit lint bench wheels test-gpu bench-gpu
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-fast:
+	$(MAKE) test ARGS="--fast $(FAST:%=tests/%) $(ARGS)"
 
 test-slow:
 	$(MAKE) test ARGS="-m slow $(ARGS)"

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from opake_compile.backends import inductor, per_leaf
 from opake_compile.privacy import ledger
 from ranks import Ranks
 
@@ -25,6 +26,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the ot
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the optimizer table runs")
+    parser.addoption("--fast", action="store_true", help="skip what builds a kernel or needs ranks")
+
+
+@pytest.fixture(autouse=True)
+def fast(request, monkeypatch):
+    def skip(*_):
+        pytest.skip("--fast")
+
+    if request.config.getoption("--fast"):
+        monkeypatch.setattr(inductor.Assignment, "__init__", skip)
+        monkeypatch.setattr(per_leaf, "through_torch_compile", skip)
+        if "ranks" in request.fixturenames:
+            skip()
 
 
 @pytest.fixture

@@ -182,7 +182,7 @@ def test_strict_false_takes_what_two_rules_share():
 
 
 FLAT_DAMAGE = {
-    "has format version 4": {"format": 4},
+    "has format version 5": {"format": 5},
     "format version is 'x'": {"format": "x"},
     "of lion, not of adamw": {"rule": "lion"},
     "'state/mu/ghost'": {"state/mu/ghost": torch.ones(1)},
@@ -205,7 +205,7 @@ def test_a_damaged_flat_checkpoint_changes_nothing(front, message):
 
 
 DAMAGE = {
-    "has format version 4": lambda saved: saved["param_groups"][0].update(opake_format=4),
+    "has format version 5": lambda saved: saved["param_groups"][0].update(opake_format=5),
     "of lion, not of adamw": lambda saved: saved["param_groups"][0].update(opake_rule="lion"),
     "lr must be at least 0": lambda saved: saved["param_groups"][0].update(lr=-1.0),
     r"groups have \[3\] parameters": lambda saved: saved["param_groups"][0]["params"].pop(),

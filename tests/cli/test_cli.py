@@ -224,5 +224,5 @@ def test_budget_lists_each_mechanism(capsys):
     for name, noise in (("None", None), ("blt(2)", oc.privacy.blt(2))):
         plan = oc.privacy.plan(**sizes, noise=noise)
         assert rows[name][:2] == [f"{plan.noise_multiplier:.4g}", f"{plan.error:.4g}"]
-    assert rows["banded(4)"][3:] == ["3", "copies", "(12.0", "MB)"] and "banded(8)" not in rows
+    assert rows["banded(4)"][3:] == ["3", "copies", "(12", "MB)"] and "banded(8)" not in rows
     assert main(["budget", *numbers, "--steps", "0"]) == 2 and "steps" in capsys.readouterr().err

@@ -21,9 +21,10 @@ def blocks(page, language):
 def run_python(script):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(script.parent)
-        runpy.run_path(str(script))
+        runpy.run_path(str(script), run_name=script.parent.name)  # Dynamo keeps modules by name
 
 
+@pytest.mark.filterwarnings("error:The loss cannot be captured")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_blocks(page, tmp_path, ranks):
     script = tmp_path / "page.py"

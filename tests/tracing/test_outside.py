@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import math
 import numbers
 import random
 import secrets
+import sys
 import types
 
 import numpy as np
@@ -231,3 +233,23 @@ def test_state_that_starts_from_an_integer_takes_the_dtype_that_torch_would():
     state = run.optimizer.state[run.params[0]]
     assert state["n"].tolist() == [259] * 3
     assert [state[k].dtype for k in ("n", "seen", "m")] == [torch.int32, torch.bool, torch.bfloat16]
+
+
+def test_what_is_first_imported_during_a_trace_gets_the_real_math(tmp_path, monkeypatch):
+    """So does Dynamo's table of functions, or it could never again capture a call of one."""
+    from torch._dynamo import trace_rules
+
+    (tmp_path / "late.py").write_text("from math import log")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @oc.rule
+    def importing(g, p, state, lr=0.1):
+        import late
+
+        torch.compiler.disable(lambda: late)
+        return -math.exp(lr) * g
+
+    trace_rules.clear_lru_cache()
+    oc.compile(importing(), [torch.ones(3)])
+    assert sys.modules.pop("late").log is math.log
+    assert {math.log, torch.is_tensor} <= trace_rules.get_torch_obj_rule_map().keys()
