@@ -26,19 +26,20 @@ EPSILON, SEEDS = 3.0, range(3)
 
 
 class Settings(NamedTuple):
-    batch_size: int = 2048
-    epochs: int = 40
+    batch_size: int = 4096
+    epochs: int = 80
     lr: float = 6.0
     momentum: float = 0.9
     max_grad_norm: float = 0.1
-    average: float = 0.99
+    average: float = 0.97
+    pixel_scale: float = 0.6
 
 
 def train(data: Images, settings: Settings, seed: int, **options: Any) -> torch.nn.Module:
     """The CNN with its averaged weights. `options` go to `make_private`."""
     torch.manual_seed(seed)
     rule = oc.optimizers.sgd(settings.lr, settings.momentum)
-    images = TensorDataset(data.pixels.view(-1, 1, 28, 28), data.labels)
+    images = TensorDataset(data.pixels.view(-1, 1, 28, 28) * settings.pixel_scale, data.labels)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "key= makes")
         model, optimizer, loader = oc.make_private(
@@ -57,6 +58,7 @@ def train(data: Images, settings: Settings, seed: int, **options: Any) -> torch.
         for batch in loader:
             optimizer.step(batch)
     optimizer.eval()
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0] * settings.pixel_scale)
     return model
 
 
