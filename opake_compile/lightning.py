@@ -22,7 +22,12 @@ from opake_compile.clipping.optimizer import PrivateOptimizer
 from opake_compile.clipping.snapshot import held_by
 from opake_compile.errors import ConfigurationError
 from opake_compile.frontend.functional import Transformation
-from opake_compile.integrations.private_run import PrivateRun, drop_log, refuse
+from opake_compile.integrations.private_run import (
+    PrivateRun,
+    drop_log,
+    refuse,
+    refuse_training_rows,
+)
 
 __all__ = ["Private"]
 
@@ -132,6 +137,8 @@ class Private(pl.Callback):  # type: ignore[misc]
                 batch = hook(batch, 0)
             result = step(batch, self._batch_idx) if takes_index else step(batch)
             value: Tensor = result["loss"] if isinstance(result, Mapping) else result
+            if value is None:
+                raise ConfigurationError("training_step gave None. For no gradient, give loss * 0.")
             return value
 
         self._batch_idx = 0
@@ -157,6 +164,10 @@ class Private(pl.Callback):  # type: ignore[misc]
             )
         self._run.check_new(module, trainer.ckpt_path is not None)
         self._run.epoch(records, batch_size)  # Lightning would take its error for no length
+        source = trainer.fit_loop.epoch_loop.val_loop._data_source
+        if trainer.enable_validation:
+            held_out = [loader.dataset for loader in held_by([source.dataloader()], (DataLoader,))]
+            refuse_training_rows("the training rows in val_dataloaders", held_out, records.dataset)
         steps = trainer.estimated_stepping_batches
         refuse(
             {"max_epochs=-1": (not 0 < steps < math.inf, "a plan needs max_epochs or max_steps")}
@@ -184,8 +195,10 @@ class Private(pl.Callback):  # type: ignore[misc]
         self._batch_idx = batch_idx
         if self._run.steps_left:
             with contextlib.ExitStack() as undo:
-                _swapped(undo, module, "log", drop_log)
-                _swapped(undo, module, "log_dict", drop_log)
+                for name in ("log", "log_dict", "print"):
+                    _swapped(undo, module, name, drop_log)
+                for logger in trainer.loggers:
+                    _swapped(undo, logger, "log_metrics", drop_log)
                 self._run.step()
         is_due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
         if is_due or not self._run.steps_left:

@@ -7,7 +7,7 @@ import copy
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,12 @@ from opake_compile import optimizers
 from opake_compile.clipping.sharded import ShardedModel
 from opake_compile.errors import InputTypeError
 from opake_compile.frontend.functional import Transformation
-from opake_compile.integrations.private_run import PrivateRun, drop_log, refuse
+from opake_compile.integrations.private_run import (
+    PrivateRun,
+    drop_log,
+    refuse,
+    refuse_training_rows,
+)
 from opake_compile.runtime.sharding import is_dtensor
 
 if TYPE_CHECKING:
@@ -63,6 +68,7 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
     model: nn.Module
     optimizer: Any
     lr_scheduler: Any
+    compute_loss_func: Callable[..., Tensor] | None
 
     def __init__(
         self,
@@ -80,23 +86,20 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             _check_arguments(given)
         super().__init__(*args, **kwargs)
         refuse({"both rule= and optimizers=": (rule and self.optimizer, "give one of them")})
+        self._given_loss = self.compute_loss_func
+        self.compute_loss_func = self._given_loss and _counting_labels(self._given_loss)
         self._rule, self._scheduler = rule or self.optimizer, self.lr_scheduler
         self._check()
 
     def _check(self) -> None:
         _check_arguments(self.args)
-        held_out = self.eval_dataset
-        held_out = held_out.values() if isinstance(held_out, dict) else [held_out]
+        self._check_held_out(self.eval_dataset)
         is_adamw = self.args.optim.startswith("adamw_torch") and "bit" not in self.args.optim
         is_own = self._rule is None and (not is_adamw or self.args.optim_args)
         refuse(
             {
                 f"optim={self.args.optim.value!r}": (is_own, "pass one of our rules as rule="),
                 "optimizer_cls_and_kwargs": (self.optimizer_cls_and_kwargs, "pass rule="),
-                "the train_dataset as eval_dataset": (
-                    any(data is self.train_dataset is not None for data in held_out),
-                    "its metrics would have no noise",
-                ),
                 "fsdp": (self.is_fsdp_enabled, "apply fully_shard to the model yourself"),
                 "deepspeed": (
                     self.is_deepspeed_enabled,
@@ -117,6 +120,15 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             }
         )
 
+    def _check_held_out(self, data: object) -> None:
+        parts = data.values() if isinstance(data, dict) else [data]
+        refuse_training_rows("the train_dataset as eval_dataset", parts, self.train_dataset)
+
+    def get_eval_dataloader(self, eval_dataset: object = None) -> object:
+        """As `Trainer`'s, but never of the training rows, since evaluation is logged."""
+        self._check_held_out(self.eval_dataset if eval_dataset is None else eval_dataset)
+        return super().get_eval_dataloader(eval_dataset)
+
     def privacy_statement(self) -> str:
         """What the steps so far guarantee, as Markdown. The model card has it too."""
         return self._run.optimizer.statement()
@@ -128,6 +140,9 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
         self._check()
         self._run.check_new(self.model, bool(resume_from_checkpoint or self.model_init))
         output = super().train(resume_from_checkpoint, *args, **kwargs)
+        for name in ("train_loss", "total_flos"):  # a subclass may have given `log` a copy
+            output.metrics.pop(name, None)
+        output.metrics.update(self._summary())
         return output._replace(training_loss=output.metrics.get("train_loss", math.nan))
 
     def get_train_dataloader(self) -> _Turns:
@@ -192,6 +207,8 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             value: Tensor = self.compute_loss(model, batch, num_items_in_batch=None)
             return value
 
+        # What a loss holds is put back after each record.
+        vars(loss).update(trainer=self, function=self._given_loss)
         size = self.get_total_train_batch_size(args)
         self.optimizer = self._run.start(self.model, rule, groups, self._records, loss, size, steps)
         is_pushed = args.push_to_hub and "checkpoint" in args.hub_strategy.value
@@ -236,14 +253,16 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             if "loss" in noised:
                 self._losses = [self._losses[0] + steps * noised["loss"], self._losses[1] + steps]
             if logs.pop("train_loss", None) is not None:
-                total, count = self._losses
-                noised = {"epsilon": noised["epsilon"]}
-                if count:
-                    noised["train_loss"] = total / count
+                noised = self._summary()
             logs.pop("loss", None)
             logs.pop("total_flos", None)
             logs.update(noised)
         super().log(logs, *args, **kwargs)
+
+    def _summary(self) -> dict[str, float]:
+        total, count = self._losses
+        loss = {"train_loss": total / count} if count else {}
+        return {"epsilon": self._run.optimizer.epsilon(), **loss}
 
     def _finalize_training(self, *args: object, **kwargs: object) -> TrainOutput:
         self._run.finish()
@@ -275,6 +294,10 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
             card = folder / "README.md"
             text = card.read_text("utf-8") if card.exists() else ""
             text = re.sub(f"{_BEGIN}.*?{_END}", "", text, flags=re.DOTALL).rstrip()
+            if self._rule is not None:  # Trainer has listed those of `args`
+                text = re.sub(r"(?m)^- learning_rate: .*\n", "", text)
+                rule = f"- optimizer: {self.optimizer._opt!r}"
+                text = re.sub(r"(?m)^- optimizer: .*", lambda _: rule, text)
             card.write_text(
                 f"{text}\n\n{_BEGIN}\n{self.privacy_statement()}{_END}\n".lstrip(), "utf-8"
             )
@@ -301,6 +324,17 @@ class PrivateTrainer(transformers.Trainer):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         with self._whole_model(keep=True):
             super()._load_best_model()
+
+
+def _counting_labels(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A `compute_loss_func` divides by the batch's labels, which here are one record's."""
+
+    def loss(outputs: object, labels: Tensor | None, num_items_in_batch: object = None) -> Tensor:
+        if num_items_in_batch is None and labels is not None:
+            num_items_in_batch = labels.ne(-100).sum()
+        return function(outputs, labels, num_items_in_batch=num_items_in_batch)
+
+    return loss
 
 
 def _check_arguments(args: transformers.TrainingArguments) -> None:

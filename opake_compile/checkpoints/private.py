@@ -41,7 +41,7 @@ def read(ledger: Ledger | None, saved: object, step: object) -> Entries | None:
     if saved is None:
         raise CheckpointError(
             "The checkpoint has no privacy state, so what its run has spent is unknown. Load one "
-            "that was saved with this plan, or only the model's weights."
+            "that was saved with this plan, or only the model's weights, for a new run."
         )
     return ledger.read(saved, values.count("The optimizer's step", step))
 

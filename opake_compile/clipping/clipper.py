@@ -19,7 +19,7 @@ from opake_compile import _torch
 from opake_compile._torch.clipping import dynamo
 from opake_compile.clipping import factors, memory, randomness, summary
 from opake_compile.clipping.bound import Bound
-from opake_compile.clipping.definition import Isolation, Loss, refuse_write
+from opake_compile.clipping.definition import METRICS, Isolation, Loss, refuse_write
 from opake_compile.clipping.program import CompiledLoss
 from opake_compile.clipping.records import Group
 from opake_compile.clipping.sums import Sums
@@ -61,7 +61,7 @@ class Clipper:
         self._said: set[str] = set()
 
     def _compile(self, captured: torch.fx.GraphModule, inputs: Sequence[object]) -> CompiledLoss:
-        message = f"Compiling the loss {getattr(self.loss, '__name__', '')} for per-record clipping"
+        message = "Compiling the loss for per-record clipping"
         _log.info(message)
         if len(captured.graph.nodes) > 200 and not _log.isEnabledFor(logging.INFO):
             print(f"opake_compile: {message}...", file=sys.stderr, flush=True)
@@ -172,18 +172,21 @@ class Clipper:
         for i in set(program.written) - stacks.keys():
             known = (name for name, t, _, _ in isolation.snapshot.tensors if t is inputs[i])
             raise refuse_write(next(map(repr, known), "a tensor from outside the model"))
-        for name in isolation.dropped:
-            self._say_once(
-                "dropped",
-                f"The loss assigns to {name!r}, outside the model. That is dropped, so that no "
-                "record can leave a trace there. To follow the loss, use what step returns.",
-            )
+        self._note_dropped(isolation)
         if draws:
             raise NotCaptured("it draws from Python's or NumPy's generator, and not from torch's")
         followed = [inputs[i] for i in program.terms]
         if len(set(map(id, followed))) < len(followed) or not all(x.is_leaf for x in followed):
             raise NotCaptured("it uses a tensor that was computed from a parameter beforehand")
         program.is_checked = True
+
+    def _note_dropped(self, isolation: Isolation) -> None:
+        for name in isolation.dropped:
+            self._say_once(
+                "dropped",
+                f"The loss assigns to {name!r}. That is dropped, so that no record can leave a "
+                f"trace there. {METRICS}",
+            )
 
     def _by_graph(
         self, calls: Sequence[_Microbatch], params: Mapping[str, Tensor], sums: Sums
@@ -236,6 +239,7 @@ class Clipper:
                     }
                     del grads
                     sums.add(found)
+                self._note_dropped(isolation)
         sums.finish()
         return losses
 
@@ -265,8 +269,8 @@ class Clipper:
     def _warning(self, failure: NotCaptured) -> str:
         return (
             f"The loss cannot be captured ({failure}), at\n    {self._line(failure)}\n"
-            "It runs by the definition, one record after another, which is right but slower. The "
-            "guarantee then assumes that it keeps nothing of a record in a global or a closure."
+            "It runs by the definition, one record after another, which is right but slower. "
+            "Whatever it prints or writes to a file has no noise."
         )
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,11 +17,16 @@ from torch import Tensor, nn
 from opake_compile._torch.clipping.dispatch import Observer, Operation, memory_of
 from opake_compile.clipping.randomness import GENERATORS
 from opake_compile.clipping.records import Group
-from opake_compile.clipping.snapshot import OUTSIDE, Change, Snapshot, equal, held_by, put
+from opake_compile.clipping.snapshot import OUTSIDE, Change, Snapshot, equal, held_by, parts_of, put
 from opake_compile.errors import ConfigurationError
 
 Loss = Callable[[Any, Any], Tensor]
 _MEAN = 1
+_CALL = (
+    "The loss is called as loss(model, batch), and calls no backward(). Its batch has one record, "
+    "so squeeze() with no axis removes the batch's axis too."
+)
+METRICS = "To follow the training, use metrics=True, and update metric objects on held-out data."
 
 
 def refuse_write(name: str) -> ConfigurationError:
@@ -28,7 +34,8 @@ def refuse_write(name: str) -> ConfigurationError:
     return ConfigurationError(
         f"The loss writes to {name}, which would carry one record's data to the next, and into "
         "the model without noise. Nothing was changed. Replace BatchNorm with GroupNorm, call "
-        "eval() on a layer that keeps statistics, and drop an embedding's max_norm."
+        "eval() on a layer that keeps statistics, and drop an embedding's max_norm. "
+        f"{METRICS}"
     )
 
 
@@ -98,7 +105,7 @@ class Isolation:
     """Runs a loss on one record after another, and puts the model back after each.
 
     Attributes:
-        dropped: What the last record assigned to outside the model.
+        dropped: What the last record assigned to outside the model, or added to a list.
     """
 
     def __init__(
@@ -109,8 +116,10 @@ class Isolation:
         self.dropped: list[str] = []
         self.snapshot = Snapshot()
         self.snapshot.add(model)
-        for other in (getattr(loss, "__self__", loss), *held_by([loss], (nn.Module, *GENERATORS))):
+        for other in held_by([loss], (nn.Module, *GENERATORS)):
             self.snapshot.add(other, type(other).__name__)
+        wrapped = parts_of(loss) if isinstance(loss, functools.partial | types.MethodType) else ()
+        self.snapshot.add_outside([loss, *wrapped, *getattr(loss, "__dict__", {}).values()])
         for item in written:
             self.snapshot.add_alone(item)
 
@@ -125,7 +134,9 @@ class Isolation:
             value, seen = self._forward(group, i)
             yield value
             changes = [c for c in self.snapshot.changes() if c.name not in self._cleared]
-            self.dropped = [change.name for change in changes if change.section == OUTSIDE]
+            self.dropped = [
+                c.name for c in changes if c.section == OUTSIDE or isinstance(c.holder, list)
+            ]
             if changes:
                 self._check_unread(changes, seen, functools.partial(self._forward, group, i))
         finally:
@@ -139,7 +150,11 @@ class Isolation:
         tensors = group.copy_of(i)
         seen = _Monitor(tensors, self.snapshot)
         with torch.enable_grad(), Observer(seen.before, seen.after):
-            value = self._loss(self._model, group.filled(tensors))
+            try:
+                value = self._loss(self._model, group.filled(tensors))
+            except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+                error.add_note(_CALL)
+                raise
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
             if isinstance(value, Tensor):
                 found = f"a {value.dtype} tensor of {value.dim()} axes"
@@ -192,5 +207,5 @@ def _refuse_carry(name: str) -> ConfigurationError:
     return ConfigurationError(
         f"The loss leaves a value in {name!r} that the next record would read, as a running mean "
         "or a counter is read. Nothing was changed. Compute it from the record alone, or set it "
-        "between steps from what is public."
+        "between steps from what is public. " + METRICS
     )

@@ -7,7 +7,7 @@ import math
 
 from opake_compile.clipping import metrics
 from opake_compile.clipping.bound import ADAPTIVE, MODES, Bound, describe
-from opake_compile.clipping.units import Units
+from opake_compile.clipping.loader import Records
 from opake_compile.errors import CheckpointError
 from opake_compile.privacy.ledger import Entries, Ledger
 
@@ -21,9 +21,10 @@ class History:
     """
 
     def __init__(
-        self, ledger: Ledger, units: Units | None, noised: metrics.Metrics | None, bound: Bound
+        self, ledger: Ledger, data: Records, noised: metrics.Metrics | None, bound: Bound
     ) -> None:
-        self._ledger, self._units, self._metrics = ledger, units, noised
+        self._ledger, self._units, self._metrics = ledger, data.units, noised
+        self._order, self._first_bound = data.order, bound
         self.bound, self.had_metrics = bound, noised is not None
         self._ranges: dict[str, tuple[float, float]] = {}
         self._has_gap = False
@@ -44,16 +45,22 @@ class History:
         """Only a checkpoint that is secret anyway may hold what is derived from the ids."""
         return self._units.digest if self._units and entries.plan.noise.form.correlated else None
 
+    def _order_of(self, entries: Entries) -> str | None:
+        return self._order if entries.plan.noise.form.correlated else None
+
     def saved(self) -> dict[str, object]:
         """What `restore` takes."""
+        is_set = self.bound.mode != ADAPTIVE and self.bound is not self._first_bound
         return {
             "ranges": self._ranges,
             "has_gap": self._has_gap,
             "bound": self.bound.total if self.bound.mode == ADAPTIVE else None,
+            "set": self.bound.parts if is_set else None,
             "had_metrics": self.had_metrics,
             "metrics": self._metrics.saved() if self._metrics else None,
             "rows_per_unit": self._units.most if self._units else None,
             "ids": self._digest(self._ledger.entries),
+            "order": self._order_of(self._ledger.entries),
         }
 
     def check(self, entries: Entries) -> None:
@@ -74,6 +81,13 @@ class History:
                 "The saved run had other ids in units=. With correlated noise each unit must stay "
                 "in its group, so resume with the same ids, on the same rows."
             )
+        order = self._order_of(entries)
+        if entries.steps and entries.clipping.get("order", order) != order:
+            raise CheckpointError(
+                "The saved run had another Subset of the data, or another order. With correlated "
+                "noise each row must stay in its group, so resume with the same, as by giving "
+                "random_split a seeded generator."
+            )
 
     @staticmethod
     def _is_whole(entries: Entries) -> bool:
@@ -82,6 +96,7 @@ class History:
             ranges = saved.get("ranges", {})
             bounds = [bound for least, most in ranges.values() for bound in (least, most)]
             bounds += [] if saved.get("bound") is None else [saved["bound"]]
+            bounds += saved.get("set") or []
             return (
                 ranges.keys() <= set(MODES)
                 and all(0 < bound < math.inf for bound in bounds)
@@ -100,5 +115,8 @@ class History:
         self.had_metrics = self._metrics is not None or bool(saved.get("had_metrics"))
         if self.bound.mode == ADAPTIVE and saved.get("bound"):
             self.bound = self.bound.changed_to(saved["bound"])
+        if parts := saved.get("set"):
+            is_alike = self.bound.per_layer and len(parts) == len(self.bound.parts)
+            self.bound = self.bound.changed_to(parts if is_alike else math.hypot(*parts))
         if self._metrics is not None:
             self._metrics.restore(saved.get("metrics") or {})

@@ -24,6 +24,7 @@ from torch.utils.data import (
 )
 
 from opake_compile.clipping import randomness, records
+from opake_compile.clipping.rows import checked_order
 from opake_compile.clipping.snapshot import held_by
 from opake_compile.clipping.units import Indices, Units
 from opake_compile.errors import ConfigurationError, InputTypeError
@@ -108,7 +109,7 @@ class Records(Dataset[object]):
 
     def __init__(self, loader: DataLoader[object], units: Units | None) -> None:
         self.dataset: Any = loader.dataset
-        self.units = units
+        self.units, self.order = units, checked_order(self.dataset, units)
         self._collate: Callable[[list[object]], object] = loader.collate_fn
         self._start_worker = loader.worker_init_fn
         self._has_fetched = False
@@ -187,7 +188,8 @@ def sizes(loader: DataLoader[object]) -> tuple[int, int]:
         found = type(sampler if loader.batch_size else loader.batch_sampler or sampler).__name__
         raise ConfigurationError(
             f"The plan draws from the whole data set, and would drop the loader's sampler, a "
-            f"{found}. Give it only batch_size=. To train on a part, use torch.utils.data.Subset."
+            f"{found}. Give it only batch_size=. To train on a part, use torch.utils.data.Subset. "
+            "To balance classes, weight the loss."
         )
     return len(data), int(loader.batch_size or 0)
 

@@ -98,9 +98,12 @@ def make_private(
     if units is None and rows_per_unit is not None:
         raise ConfigurationError("rows_per_unit= needs units=, with an id for each row.")
     data = loaders.Records(loader, None if units is None else Units(units, rows_per_unit, records))
-    records = records if data.units is None else len(data.units)
+    if data.units is not None and batch_size > (records := len(data.units)):
+        raise ConfigurationError(
+            f"With units=, batch_size counts units, of which there are {records}; got {batch_size}."
+        )
     if ranks is not None:
-        _check_ranks(ranks, data.units, clipping=clipping, metrics=metrics, max_loss=max_loss)
+        _check_ranks(ranks, data, clipping=clipping, metrics=metrics, max_loss=max_loss)
     if (epochs is None) == (steps is None):
         found = "neither" if epochs is None else "both"
         raise ConfigurationError(f"Give one of epochs= and steps=; got {found}.")
@@ -140,8 +143,9 @@ def make_private(
     return model, optimizer, loaders.rebuilt(loader, data, optimizer._run, epoch)
 
 
-def _check_ranks(ranks: dist.ProcessGroup, units: Units | None, **shared: object) -> None:
+def _check_ranks(ranks: dist.ProcessGroup, data: loaders.Records, **shared: object) -> None:
     if isinstance(ranks, dist.ProcessGroup):  # the plan says what is wrong with anything else
+        units, shared["the rows of the data set's Subset"] = data.units, data.order
         shared |= {"units": units and units.digest, "rows_per_unit": units and units.most}
         exchange(ranks, "arguments", shared, None)
 
@@ -149,6 +153,8 @@ def _check_ranks(ranks: dist.ProcessGroup, units: Units | None, **shared: object
 def _check_arguments(model: object, opt: object, loss: object, unknown: dict[str, object]) -> None:
     for name in sorted(unknown.keys() & {*MARK_OPTIONS, *OPTION_DEFAULTS, "lr"} - {"privacy"}):
         raise ConfigurationError(f"make_private takes no {name}=. Give it to the rule.")
+    for name in sorted(unknown.keys() & {"target_epsilon", "target_delta"}):
+        raise ConfigurationError(f"make_private takes {name[7:]}=, in place of {name}=.")
     if unknown or loss is None:
         fault = f"takes no {min(unknown)}=" if unknown else "needs loss="
         raise ConfigurationError(
@@ -160,7 +166,7 @@ def _check_arguments(model: object, opt: object, loss: object, unknown: dict[str
     if not isinstance(opt, Transformation):
         raise InputTypeError(
             "make_private's second argument is a rule that was called, such as "
-            f"oc.optimizers.adamw(lr=1e-3); got a {type(opt).__name__}."
+            f"oc.optimizers.adamw(lr=1e-3), which has no parameters yet; got {type(opt).__name__}."
         )
     if opt.config.options.privacy is not None:
         raise ConfigurationError("make_private makes the plan itself. Drop privacy= from the rule.")

@@ -72,7 +72,7 @@ class PrivateOptimizer(CompiledOptimizer):
         self._sums: Sums | None = None
         self._run: Ledger = private.required(self._ledger, "make_private")
         self._metrics = None if max_loss is None else metrics.Metrics(self._run, max_loss)
-        self._history = self._run.extension = History(self._run, data.units, self._metrics, bound)
+        self._history = self._run.extension = History(self._run, data, self._metrics, bound)
 
     def __getstate__(self) -> NoReturn:
         raise ConfigurationError(
@@ -127,7 +127,8 @@ class PrivateOptimizer(CompiledOptimizer):
     def step(self, batch: loader.Batch | None = None, **others: object) -> Tensor:  # type: ignore[override]
         """Take a private step on the loader's next batch.
 
-        Gives the mean of this rank's finite losses, or 0 for an empty batch. That is not private.
+        Gives the mean of this rank's finite losses, which is not private. It is 0 for an empty
+        batch, and NaN if no loss is finite.
         """
         private.refuse_grad_scaler(self)
         if others or not isinstance(batch, loader.Batch):
@@ -272,7 +273,7 @@ class PrivateOptimizer(CompiledOptimizer):
         super().train()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on with a saved run, at its step and with its adaptive bound."""
+        """Go on with a saved run, at its step and with its bound, if that was adapted or set."""
         super().load_state_dict(state_dict)
         self._history.restore(self._run.entries)
 

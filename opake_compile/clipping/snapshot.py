@@ -9,6 +9,7 @@ import functools
 import inspect
 import logging
 import operator
+import site
 import sys
 import types
 from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
@@ -29,6 +30,7 @@ OUTSIDE = "outside the model"
 _SEQUENCES = (list, collections.deque, set)
 _NOT_STATE = (types.ModuleType, types.FunctionType, torch.optim.Optimizer, DataLoader, *GENERATORS)
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "opake_compile"} - {"__main__"}
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _BUNDLES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _PLAIN = {str, int, float, bool, type(None)}
 _MOST_ITEMS = 4096  # a longer container is compared, and its items are not looked into
@@ -154,7 +156,8 @@ def equal(first: Any, second: Any) -> bool:
 class Snapshot:
     """The containers, attributes and tensors that can be reached from some roots.
 
-    It goes through modules, containers, and objects and classes that are not of torch or Python.
+    It goes through modules, containers, objects and classes that are not of torch or Python, and
+    the closures and globals of functions that are not of an installed package.
 
     Attributes:
         tensors: Each one's name, itself, its data as it was, and a copy of that if it is small.
@@ -166,6 +169,24 @@ class Snapshot:
         self._arrays: list[tuple[str, NDArray[np.generic], NDArray[np.generic]]] = []
         self.tensors: list[tuple[str, Tensor, Tensor, Tensor | None]] = []
         self.generators: list[Generator] = []
+        self._section, self._most_items = "", _MOST_ITEMS
+        self._functions: list[types.FunctionType] = []
+
+    def add_outside(self, roots: Iterable[object]) -> None:
+        """After the model, keep these, and what the functions that were found so far can name."""
+        self._section, self._most_items = OUTSIDE, _MOST_PARTS
+        for root in roots:
+            self.add(root, type(root).__name__)
+        while self._functions:
+            function = self._functions.pop(0)
+            code, scope = function.__code__, function.__globals__
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                self.add(cell, name)
+            for name in _names(code) & scope.keys():
+                self.add(scope[name], name)
+            self.add((function.__defaults__, function.__kwdefaults__), code.co_name)
+            self.add(vars(function), code.co_name)
+            self.add_alone(scope, "")
 
     def add(self, item: object, name: str = "", depth: int = _DEEPEST, section: str = "") -> None:
         """Keep an object and what it leads to, unless it is kept already."""
@@ -182,17 +203,20 @@ class Snapshot:
                 self._arrays.append((name, item, item.copy()))
         elif isinstance(item, GENERATORS):
             self.generators.append(item)
+        elif isinstance(item, types.FunctionType):
+            if not _is_a_librarys(item) and not item.__code__.co_filename.startswith(_INSTALLED):
+                self._functions.append(item)
         elif isinstance(item, (dict, _Attributes, tuple, types.CellType, *_SEQUENCES)):
             keys, values = _items(list(item) if isinstance(item, tuple) else item)
             if not isinstance(item, tuple):
-                self._holders.append((name, section, item, keys, values))
-            if len(keys) > _MOST_ITEMS:
+                self._holders.append((name, section or self._section, item, keys, values))
+            if len(keys) > (self._most_items if isinstance(item, list) else _MOST_ITEMS):
                 return
             for key, value in zip(keys, values, strict=False):
                 if isinstance(key, str) and key in _OWN_DICTS:
                     self.add(value, name, depth, key)
                 else:
-                    self.add(value, _joined(name, key), depth)
+                    self.add(value, _name_in(item, name, key), depth)
         elif isinstance(item, type):
             if not _is_a_librarys(item):
                 self.add(_Attributes(item), item.__name__, min(depth, 2))
@@ -205,9 +229,10 @@ class Snapshot:
                 for kind in type(item).__mro__:
                     self.add(kind, depth=depth)
 
-    def add_alone(self, item: object) -> None:
+    def add_alone(self, item: object, name: str | None = None) -> None:
         """Keep the items or attributes of any object, a Python module's globals too."""
-        name = "" if isinstance(item, types.ModuleType) else f"<{type(item).__name__}>"
+        if name is None:
+            name = "" if isinstance(item, types.ModuleType) else f"<{type(item).__name__}>"
         has_more = isinstance(item, type) or (_slots(item) and not _is_a_librarys(type(item)))
         more = _Attributes(item) if has_more and id(item) not in self._seen else None
         for holder in (item, getattr(item, "__dict__", None), more):
@@ -229,11 +254,11 @@ class Snapshot:
         for name, section, holder, keys, values in self._changed():
             before = dict(zip(keys, values, strict=True))
             for key, value in zip(*_items(holder), strict=True):
-                is_kept = key in before and before[key] is value
+                is_kept = key == "__warningregistry__" or (key in before and before[key] is value)
                 if not is_kept and not (
                     type(value) in _PLAIN and equal(before.get(key, ()), value)
                 ):
-                    found.append(Change(_joined(name, key), section, holder, key, value))
+                    found.append(Change(_name_in(holder, name, key), section, holder, key, value))
         return found
 
     def restore(self) -> list[str]:
@@ -255,7 +280,14 @@ class Snapshot:
         return written
 
 
-def _joined(name: str, key: object) -> str:
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(part) for part in code.co_consts if isinstance(part, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _name_in(holder: object, name: str, key: object) -> str:
+    if name and isinstance(holder, types.CellType):
+        return name
     return f"{name}.{key}" if name else str(key)
 
 
@@ -269,11 +301,12 @@ def held_by(
         fresh = {id(x): x for x in owners if type(x) not in _PLAIN and id(x) not in seen}
         seen.update(fresh)
         found += [owner for owner in fresh.values() if isinstance(owner, kinds)]
-        owners = [part for x in fresh.values() if not isinstance(x, kinds) for part in _parts(x)]
+        owners = [part for x in fresh.values() if not isinstance(x, kinds) for part in parts_of(x)]
     return found
 
 
-def _parts(owner: object) -> Iterable[object]:
+def parts_of(owner: object) -> Iterable[object]:
+    """What a function, a container or an object leads to directly."""
     if isinstance(owner, (list, tuple, dict)):
         is_short = len(owner) <= _MOST_PARTS
         return (owner.values() if isinstance(owner, dict) else owner) if is_short else ()

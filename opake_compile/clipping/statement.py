@@ -16,6 +16,8 @@ _NOT_COVERED = (
     "Evaluation data, which counts as public.",
     "Whatever was computed from the training data outside the steps, such as a vocabulary or "
     "normalisation constants.",
+    "A row that stands in the data more than once, or whose place in it changed during the run.",
+    "The rounding of floating-point noise, which is hardened and not proved.",
     "The losses that `step` returns, the sizes of the batches, and a step's time and memory.",
 )
 

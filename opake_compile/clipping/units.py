@@ -40,6 +40,7 @@ class Units:
 
     Attributes:
         most: The most rows that a unit brings to a step.
+        numbers: Each row's unit.
     """
 
     def __init__(self, ids: object, rows_per_unit: object, rows: int) -> None:
@@ -59,6 +60,7 @@ class Units:
                 f"units must have an id for each of the data set's {rows:,} rows; got "
                 f"{len(numbers):,}."
             )
+        self.numbers = np.array(numbers, np.int64)
         self._rows = np.argsort(numbers, kind="stable").astype(np.int64)
         self._starts = np.cumsum([0, *np.bincount(numbers)])
 

@@ -82,10 +82,9 @@ def _factory_signature(function: Callable[..., object]) -> inspect.Signature:
         raise ConfigurationError(f"@oc.rule decorates a function; got {function!r}.")
     parameters = list(inspect.signature(function).parameters.values())
     line = Line(function.__code__.co_filename, function.__code__.co_firstlineno)
-    if len(parameters) < 3 or any(
-        p.kind > _Parameter.POSITIONAL_OR_KEYWORD for p in parameters[:3]
-    ):
-        raise rule_error("A rule's first three arguments must be g, p and state.", line)
+    first = [p.name for p in parameters[:3] if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+    if len(first) < 3 or (first[0] in ("p", "param") and first[1] in ("g", "grad")):
+        raise rule_error("A rule's first three arguments must be g, p and state, in order.", line)
     own = parameters[3:]
     named = (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
     if any(p.kind not in named or p.name == "params" for p in own):

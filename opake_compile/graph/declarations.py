@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from opake_compile.errors import ConfigurationError
 from opake_compile.graph.spec import Shape, Target
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
@@ -61,6 +62,9 @@ def graph_pass(
         options: An `oc.Option` for each name.
         traits: What the pass reads of a parameter's shape. Those that agree in it share a graph.
     """
+
+    if callable(options):
+        raise ConfigurationError("graph_pass takes options. Write @oc.graph_pass({...}).")
 
     def declare(function: _Function) -> _Function:
         vars(function)["declaration"] = Declaration(dict(options or {}), traits)

@@ -27,6 +27,7 @@ class Recorder(Protocol):
     shape: Shape
     target: Target
     leaf_spec: Spec
+    grad: Value
     param: Value
     constants: list[torch.Tensor]
     guards: dict[Node, float]
@@ -259,6 +260,20 @@ def _method(target: Callable[..., object], reflected: bool = False) -> Callable[
     return method
 
 
+def _augmented(target: Callable[..., object]) -> Callable[..., object]:
+    """`x *= y` only rebinds `x`. For `g` and `p`, the tracer checks that the result is used."""
+
+    def method(self: Value, other: object) -> object:
+        result = self.graph.record(target, self, other)
+        if self.node in (self.graph.grad.node, self.graph.param.node):
+            result.node.meta["rebinds"] = True
+        return result
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    setattr(Value, f"__i{_name}__", _augmented(getattr(operator, _name)))
 for _name in (*host.OPERATORS, *host.LOGIC, "matmul", "getitem"):
     setattr(Value, f"__{_name.rstrip('_')}__", _method(getattr(operator, _name)))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and_", "or_"):

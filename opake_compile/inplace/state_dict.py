@@ -185,6 +185,9 @@ class Loader:
 
     def check(self, _: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, object]:
         """Raise unless the checkpoint fits, and give torch its groups."""
+        for key, part in saved.items():
+            if "param_groups" not in saved and isinstance(part, dict) and "param_groups" in part:
+                raise CheckpointError(f"This holds more than the optimizer. Pass its [{key!r}].")
         groups = self._read(saved) if "param_groups" in saved else self._read_flat(saved)
         self._warn_of_changes(groups)
         return {"state": {}, "param_groups": groups}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from opake_compile.clipping import loader as loaders
 from opake_compile.clipping.make_private import make_private
 from opake_compile.clipping.optimizer import PrivateOptimizer
+from opake_compile.clipping.rows import share_a_row
 from opake_compile.clipping.units import Units
 from opake_compile.errors import CheckpointError, ConfigurationError, InputTypeError
 from opake_compile.frontend.functional import Transformation
@@ -28,6 +29,12 @@ def refuse(settings: Mapping[str, tuple[object, str]]) -> None:
     for name, (is_on, reason) in settings.items():
         if is_on:
             raise ConfigurationError(f"Private training cannot take {name}: {reason}.")
+
+
+def refuse_training_rows(name: str, held_out: Iterable[object], training: object) -> None:
+    """Raise if a data set that is evaluated on has some of the rows that are trained on."""
+    is_shared = any(share_a_row(data, training) for data in held_out)
+    refuse({name: (is_shared, "its metrics would have no noise")})
 
 
 class PrivateRun:
@@ -97,6 +104,7 @@ class PrivateRun:
             rule: One that was called, or one of our optimizers, which then lends its groups.
         """
         settings: list[dict[str, object]] = []
+        self._lender = rule if isinstance(rule, CompiledOptimizer) else None
         if isinstance(rule, CompiledOptimizer):
             skipped = ("params", "param_names")
             settings = [
@@ -111,7 +119,7 @@ class PrivateRun:
         if not isinstance(rule, Transformation):
             raise InputTypeError(
                 "Private training needs one of our optimizers, such as oc.optim.AdamW(params) or "
-                f"oc.optimizers.adamw(lr=1e-3); got a {type(rule).__name__}."
+                f"oc.optimizers.adamw(lr=1e-3); got {type(rule).__name__}."
             )
         own: dict[str, Any] = {"physical_batch_size": loader.batch_size}
         is_shared = dist.is_initialized() and dist.get_world_size() > 1
@@ -128,7 +136,13 @@ class PrivateRun:
         for group, setting in zip(optimizer.param_groups, settings, strict=False):
             group.update(setting)
         self._optimizer, self._batches = optimizer, None
+        self._share_groups()
         return optimizer
+
+    def _share_groups(self) -> None:
+        """So what is set through the user's own handle on their optimizer reaches this one."""
+        if self._lender is not None:
+            self._lender.param_groups = self.optimizer.param_groups
 
     def drive(self, step: Callable[..., object], schedulers: Sequence[LRScheduler] = ()) -> None:
         """Have the loop's call of `optimizer.step` go to `step`, and give it the schedulers."""
@@ -147,6 +161,7 @@ class PrivateRun:
 
     def check_resumed(self, step: int) -> None:
         """Raise if the loop has come further than the optimizer knows."""
+        self._share_groups()  # a load has replaced them
         if (taken := self.optimizer._run.steps) < step:
             raise CheckpointError(
                 f"The checkpoint is of step {step}, but its optimizer has counted {taken}, so what "

@@ -125,6 +125,14 @@ def _run_once(config: RuleConfig, hypers: GroupValues, tracer: Tracer) -> None:
     if not isinstance(update, Value):
         raise rule_error(f"A rule must return its update, a tensor; got {update!r}.", graph.line)
     graph.update = update.node
+    for node in graph.fx.nodes:
+        is_used = node.users or node is graph.update or node in graph.writes.values()
+        if node.meta.get("rebinds") and not is_used:
+            raise rule_error(
+                "A rule cannot change a tensor in place, and this result is never used. Put it "
+                "into the update, as in `return -lr * (g + weight_decay * p)`.",
+                node.meta["line"],
+            )
 
 
 def first_step(graph: RuleGraph, hypers: GroupValues, most: int = _STEPS_TRIED) -> int | None:

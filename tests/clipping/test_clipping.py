@@ -211,7 +211,7 @@ def test_a_loss_that_cannot_be_captured_says_where_once(loss):
     model, batch, clipped = mlp(), points(6), clipper(loss)
     with pytest.warns(UserWarning, match="the quoted line") as caught:
         got = [clipped(model, batch) for _ in range(2)]
-    assert len(caught) == 1 and "global or a closure" in str(caught[0].message)
+    assert len(caught) == 1 and "has no noise" in str(caught[0].message)
     assert caught[0].filename.endswith("clipping_tools.py")
     assert error(got[1], by_definition(model, loss, slices(batch))) < 1e-5
 

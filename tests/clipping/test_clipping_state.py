@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import types
 from unittest import mock
 
@@ -311,7 +312,7 @@ def test_what_a_captured_loss_logs_is_dropped_with_a_warning():
         return seen[-1]
 
     seen = []
-    with pytest.warns(UserWarning, match="outside the model"):
+    with pytest.warns(UserWarning, match="seen.0.*dropped"):
         got = clipper(loss)(mlp(), points(4))
     assert seen == [] and error(got, by_definition(mlp(), classify, slices(points(4)))) < 1e-5
 
@@ -343,3 +344,34 @@ def test_a_backward_pass_inside_the_loss_leaves_no_gradient():
     got = clipper(adversarial)(model := mlp(), points(4))
     assert all(param.grad is None for param in model.parameters())
     assert error(got, by_definition(model, adversarial, slices(points(4)))) < 1e-5
+
+
+HISTORY, TOTAL = [], 1.0
+
+
+def in_a_global(model, batch):
+    global TOTAL
+    TOTAL += (loss := classify(model, batch)).item()
+    return loss / TOTAL
+
+
+def mean_so_far(value):
+    HISTORY.append(value)
+    return sum(HISTORY) / len(HISTORY)
+
+
+def in_a_helper(model, batch):
+    return (loss := classify(model, batch)) / mean_so_far(loss.item())
+
+
+def in_a_closure(model, batch, *, kept={"sum": 1.0}):  # noqa: B006
+    kept["sum"] += (loss := classify(model, batch)).item()
+    return loss / kept["sum"]
+
+
+@pytest.mark.parametrize("loss", [in_a_global, in_a_helper, in_a_closure])
+def test_a_running_mean_outside_the_model_is_refused_by_the_definition_too(loss):
+    for wrapped in (loss, lambda model, batch: loss(model, batch), functools.partial(loss)):
+        with refused("the next record would read"):
+            clipper(wrapped)(mlp(), points(4))
+    assert (HISTORY, TOTAL, in_a_closure.__kwdefaults__) == ([], 1.0, {"kept": {"sum": 1.0}})

@@ -473,3 +473,19 @@ def test_explain_does_not_tell_which_path_the_records_took():
         return oc.explain(run[1]).clipping
 
     assert summary([0, 2]) == summary([1]) == summary([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("options", "bound"),
+    [({}, 0.2), ({"clipping": "per_layer", "max_grad_norm": [1] * 4}, [0.1, 0.2, 0.3, 0.4])],
+)
+def test_a_bound_that_was_set_is_resumed(options, bound):
+    first, second = private(**options), private(**options)
+    first[1].max_grad_norm = bound
+    train(*first, 2)
+    saved = {"model": first[0].state_dict(), "optimizer": first[1].state_dict()}
+    with pytest.raises(oc.CheckpointError, match=r"Pass its \['optimizer'\]"):
+        second[1].load_state_dict(saved)
+    second[0].load_state_dict(saved["model"])
+    second[1].load_state_dict(saved["optimizer"])
+    assert torch.equal(train(*first), train(*second))

@@ -100,7 +100,7 @@ def test_ids_are_compared_by_value_and_numbered_as_they_appear(form):
         ({"units": IDS[:-1]}, "24 rows; got 23"),
         ({"units": IDS, "rows_per_unit": 0}, "rows_per_unit must be"),
         ({"rows_per_unit": 2}, "needs units="),
-        ({"units": [0, 1] * 12}, "at most the 2 records"),
+        ({"units": [0, 1] * 12}, "counts units, of which there are 2"),
     ],
 )
 def test_refusals(options, text):

@@ -88,7 +88,7 @@ def fit(module, *callbacks, privacy=(), loader=None, ckpt_path=None, **settings)
         enable_model_summary=False,
         **defaults | settings,
     )
-    loaders = loader or DataLoader(DATA, 2, shuffle=True), DataLoader(DATA, 20)
+    loaders = loader or DataLoader(DATA, 2, shuffle=True), DataLoader(TensorDataset(*DATA[:]), 20)
     trainer.fit(module, *loaders, ckpt_path=ckpt_path, weights_only=True)
     return flat(whole(module.state_dict()).values()), private, trainer
 
@@ -254,3 +254,21 @@ def test_the_example_learns_through_a_kill(tmp_path):
     model, private = with_lightning.fit(tmp_path)
     assert "| Steps | 165 of the 165" in private.statement() and private.optimizer.epsilon() <= 3
     assert digits.accuracy(model.net, digits.load()[1]) > 0.75
+
+
+def test_the_modules_own_handle_sets_the_learning_rate():
+    class Stopped(Module):
+        def configure_optimizers(self):
+            self.own = oc.compile(self.rule, self.parameters())
+            return self.own
+
+        def on_train_batch_start(self, *_):
+            self.own.param_groups[0]["lr"] = 0.0
+
+    assert torch.equal(fit(Stopped(), max_steps=2)[0], flat(Module().parameters()))
+
+
+def test_validation_on_the_training_rows_is_refused():
+    trainer = lightning.Trainer(max_epochs=1, callbacks=[Private(**PRIVACY)], barebones=True)
+    with refused("val_dataloaders"):
+        trainer.fit(Module(), DataLoader(DATA, 8), [DataLoader(DATA, 20)])

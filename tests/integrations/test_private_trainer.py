@@ -297,3 +297,50 @@ def test_the_examples_held_out_loss_falls(tmp_path):
         entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry
     )
     assert last < first - 0.05
+
+
+class Remembering(PrivateTrainer):
+    divides = False
+
+    def __init__(self, *args, **kwargs):
+        self.seen = {"train": []}
+        super().__init__(*args, **kwargs)
+
+    def compute_loss(self, model, inputs, **_):
+        loss, seen = model(**inputs).loss, self.seen["train"]
+        if loss > 0:  # so that it cannot be captured
+            seen.append(loss.item())
+        return loss / sum(seen) if self.divides else loss
+
+    def log(self, logs, *args):
+        super().log({**logs, "raw": sum(self.seen["train"])}, *args)
+
+
+def test_a_subclass_keeps_nothing_of_a_record(tmp_path):
+    trainer = make(tmp_path, kind=Remembering, max_steps=2, logging_steps=1)
+    with route(False), pytest.warns(UserWarning, match="seen.train.0.*dropped"):
+        output = trainer.train()
+    *rows, last = trainer.state.log_history
+    assert [row["raw"] for row in rows] == [0, 0] and output.training_loss == last["train_loss"]
+    trainer = make(tmp_path, kind=Remembering)
+    trainer.divides = True
+    with refused("seen.train.0.*next record would read"):
+        trainer.train()
+
+
+def test_a_loss_function_counts_its_records_labels_and_the_card_names_the_rule(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        total = torch.nn.functional.cross_entropy(outputs.logits.mT, labels, reduction="sum")
+        return total / num_items_in_batch
+
+    found = []
+    for function in (loss, lambda outputs, labels, **_: loss(outputs, labels, 6)):
+        trainer = make(tmp_path, own={"compute_loss_func": function}, max_steps=1)
+        trainer.train()
+        found.append(weights(trainer.model))
+    close(*found)
+    with refused("train_dataset"):
+        trainer.evaluate(torch.utils.data.Subset(trainer.train_dataset, [3]))
+    trainer.create_model_card()
+    card = (tmp_path / "README.md").read_text("utf-8")
+    assert "- optimizer: adamw(lr=0.02" in card and "learning_rate" not in card

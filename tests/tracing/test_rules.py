@@ -227,3 +227,18 @@ def test_a_faulty_rule_is_quoted(function, message):
 def test_the_vocabulary_outside_a_rule():
     with pytest.raises(oc.RuleError, match="only inside a function decorated"):
         oc.global_norm(torch.ones(2))
+
+
+def test_an_operator_in_place_must_have_its_result_used():
+    @oc.rule
+    def decaying(g, p, state, is_used=True):
+        p *= 0.5
+        return -g - p if is_used else -g
+
+    optimizer = oc.compile(decaying(backend="eager"), [weight := torch.ones(3)])
+    optimizer.step(grads=[torch.ones(3)])
+    assert weight.tolist() == [-0.5] * 3
+    with pytest.raises(oc.RuleError, match=r"never used(.|\n)*p \*= 0.5"):
+        oc.compile(decaying(is_used=False), [weight])
+    with pytest.raises(oc.RuleError, match="g, p and state, in order"):
+        oc.rule(lambda p, g, state: -g)

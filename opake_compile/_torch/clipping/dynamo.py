@@ -68,6 +68,7 @@ class Capture(Generic[CompiledLoss]):
         quiet = {getattr(logging.Logger, name, print) for name in _LOGGING} - {print}
         settings = {
             "allow_rnn": True,
+            "allow_unspec_int_on_nn_module": True,  # such as a step count that the loss reads
             "suppress_errors": False,
             "skip_nnmodule_hook_guards": False,
             "recompile_limit": MOST_TRACES,
