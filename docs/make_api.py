@@ -5,12 +5,15 @@ from __future__ import annotations
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import opake_compile as oc
+from opake_compile.clipping.optimizer import PrivateOptimizer
+from opake_compile.lightning import Private
+from opake_compile.transformers import PrivateTrainer
 
 PAGE = Path(__file__).with_name("api.md")
 HEAD = """# API reference
@@ -21,12 +24,14 @@ Every export, after `import opake_compile as oc`. `**options` stands for
 ```sh
 python docs/make_api.py
 ```"""
+_PRIVATE = "step plan expected_batch_size noise_multiplier max_grad_norm metrics statement"
 _OPTIONS = inspect.signature(oc.rule(lambda g, p, state: -g)).parameters
 
 
 def _signature(name: str, value: Any) -> str:
     """Without annotations, whose spelling differs between releases of Python and torch."""
-    given = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
+    parameters = inspect.signature(value).parameters.values()
+    given = [p for p in parameters if not re.fullmatch("self|unknown|others|_.*", p.name)]
     kept = given
     if _OPTIONS.keys() <= {p.name for p in given}:
         kept = [p for p in given if p.name not in _OPTIONS or p.default != _OPTIONS[p.name].default]
@@ -47,7 +52,7 @@ def _prose(value: Any) -> Iterator[str]:
             yield paragraph
 
 
-def _members(kind: type) -> Iterator[tuple[str, Any]]:
+def _members(kind: type) -> Iterator[str]:
     """The documented methods and properties that this package gave a class."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith(oc.__name__)]
     if not any(getattr(oc, base.__name__, None) is base for base in ours[1:]):
@@ -55,7 +60,7 @@ def _members(kind: type) -> Iterator[tuple[str, Any]]:
             member = getattr(kind, name, None)
             is_member = inspect.isroutine(member) or isinstance(member, property)
             if is_member and name[0] != "_" and member.__doc__:
-                yield name, member
+                yield name
 
 
 def _entry(path: str, value: Any) -> Iterator[str]:
@@ -66,11 +71,8 @@ def _entry(path: str, value: Any) -> Iterator[str]:
     elif callable(value):
         yield _signature(name, value)
     yield from _prose(value)
-    for title, member in _members(value) if is_class else ():
-        yield f"#### `{name}.{title}`"
-        if callable(member):
-            yield _signature(title, member)
-        yield from _prose(member)
+    if is_class:
+        yield from _methods(name, value, _members(value))
 
 
 def _section(path: str, module: ModuleType) -> Iterator[str]:
@@ -81,9 +83,31 @@ def _section(path: str, module: ModuleType) -> Iterator[str]:
         yield from (_section if inspect.ismodule(value) else _entry)(name, value)
 
 
+def _methods(title: str, owner: object, names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        member = getattr(owner, name)
+        yield f"#### `{title}.{name}`"
+        if callable(member):
+            yield _signature(name, member)
+        yield from _prose(member)
+
+
+def _others() -> Iterator[str]:
+    yield "## What a called rule has"
+    yield from _methods("Transformation", oc.optimizers.adamw(), ["init", "update"])
+    yield "## The optimizer that `make_private` gives"
+    yield "It is a `CompiledOptimizer`, and has these too."
+    yield from _methods("optimizer", PrivateOptimizer, _PRIVATE.split())
+    yield "## Trainers"
+    for kind in (PrivateTrainer, Private):
+        yield f"### `{kind.__module__}.{kind.__name__}`"
+        yield _signature(kind.__name__, kind)
+        yield from _prose(kind)
+
+
 def page() -> str:
     """The text of the page."""
-    return "\n\n".join([HEAD, *_section("oc", oc)]) + "\n"
+    return "\n\n".join([HEAD, *_section("oc", oc), *_others()]) + "\n"
 
 
 if __name__ == "__main__":

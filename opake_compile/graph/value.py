@@ -265,7 +265,7 @@ def _augmented(target: Callable[..., object]) -> Callable[..., object]:
 
     def method(self: Value, other: object) -> object:
         result = self.graph.record(target, self, other)
-        if self.node in (self.graph.grad.node, self.graph.param.node):
+        if isinstance(result, Value) and self.node in (self.graph.grad.node, self.graph.param.node):
             result.node.meta["rebinds"] = True
         return result
 

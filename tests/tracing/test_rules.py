@@ -239,6 +239,6 @@ def test_an_operator_in_place_must_have_its_result_used():
     optimizer.step(grads=[torch.ones(3)])
     assert weight.tolist() == [-0.5] * 3
     with pytest.raises(oc.RuleError, match=r"never used(.|\n)*p \*= 0.5"):
-        oc.compile(decaying(is_used=False), [weight])
+        oc.compile(decaying(is_used=False), [weight.requires_grad_()])
     with pytest.raises(oc.RuleError, match="g, p and state, in order"):
         oc.rule(lambda p, g, state: -g)
