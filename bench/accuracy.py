@@ -5,10 +5,8 @@
 
 from __future__ import annotations
 
-import argparse
 import gzip
 import itertools
-import json
 import statistics
 import warnings
 from pathlib import Path
@@ -27,8 +25,8 @@ RATES = (0.0018, 0.0025, 0.0035, 0.005, 0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0
 TUNING_SEEDS, SEEDS = (100, 101), range(5)
 NOISES = {
     "independent": None,
-    "4 bands": oc.privacy.banded(4),
     "16 bands": oc.privacy.banded(16),
+    "BLT, 2 buffers": oc.privacy.blt(2),
     "λ-CGD, λ = 0.9": oc.privacy.lambda_cgd(0.9),
 }
 
@@ -105,30 +103,3 @@ def run(job: Job) -> None:
         scores = [score(train, test, epsilon, noise, lr, seed) for seed in SEEDS]
         text = f"{statistics.mean(scores):9.2f}% ± {statistics.stdev(scores):.2f} at lr {lr}"
         job.report(f"ε = {epsilon:g}, {noise}", text, epsilon=epsilon, noise=noise, scores=scores)
-
-
-def draw(results: Path, out: Path) -> None:
-    """Each seed as a dot, and their mean as a bar."""
-    from matplotlib.figure import Figure
-
-    rows = [row for row in map(json.loads, results.read_text().splitlines()) if "scores" in row]
-    scores = {(row["epsilon"], row["noise"]): row["scores"] for row in rows}
-    figure = Figure((8, 2.8), layout="constrained")
-    panels = figure.subplots(1, len(EPSILONS), sharex=True, sharey=True)
-    for axes, epsilon in zip(panels, EPSILONS, strict=True):
-        for at, noise in enumerate(NOISES):
-            seeds = scores[epsilon, noise]
-            axes.plot(seeds, [at] * len(seeds), "o", color=f"C{at}", alpha=0.5)
-            axes.plot(statistics.mean(seeds), at, "k|", markersize=18, markeredgewidth=2)
-        axes.set(title=f"ε = {epsilon:g}", ylim=(len(NOISES) - 0.5, -0.5))
-        axes.grid(axis="x", alpha=0.3)
-    panels[0].set_yticks(range(len(NOISES)), list(NOISES))
-    figure.supxlabel("test accuracy on Fashion-MNIST, %: five seeds and their mean")
-    figure.savefig(out, dpi=100)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="what --out wrote")
-    parser.add_argument("out", type=Path)
-    draw(**vars(parser.parse_args()))

@@ -216,6 +216,7 @@ def audit_metrics(mechanism, fault, trials, key=None, **options):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "δ = ")  # an audit needs a large one
     failed = False
     attacks = [(audit, CASES, 10**6), (audit_make_private, CLIPPING_CASES, 10**6)]
     for attack, cases, size in (*attacks, (audit_metrics, METRICS_CASES, 20_000)):
