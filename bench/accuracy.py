@@ -1,7 +1,4 @@
-"""What each kind of noise reaches on Fashion-MNIST, from Debian's `dataset-fashion-mnist`.
-
-`python -m bench.accuracy RESULTS.jsonl OUT.png` draws what the suite wrote with `--out`.
-"""
+"""What each kind of noise reaches on Fashion-MNIST, from Debian's `dataset-fashion-mnist`."""
 
 from __future__ import annotations
 

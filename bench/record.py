@@ -110,7 +110,7 @@ def run_adaptive(job: Job) -> None:
 
     warnings.filterwarnings("ignore", "key= makes")
     tuning = images.part(slice(-HELD_OUT)), images.part(slice(-HELD_OUT, None))
-    grid = itertools.product((0.002, 0.004, 0.008), (0.3, 1.0, 3.0, 10.0))
+    grid = itertools.product((0.001, 0.002, 0.004), (1.0, 3.0, 10.0, 30.0))
     lr, best = max(grid, key=lambda pair: score(*tuning, 100, *pair, "flat"))
     for mode, bound in (
         ("flat", best),

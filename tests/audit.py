@@ -82,10 +82,10 @@ def loss_not_clamped(plan):
 def metrics_noised_as_if_alone(plan):
     """Each gets the noise that would do if it had the whole budget."""
 
-    def scales(self, real=Metrics._scales):
+    def scales(self, real=Metrics.scales):
         return [scale / 10 for scale in real(self)]
 
-    return mock.patch.object(Metrics, "_scales", scales)
+    return mock.patch.object(Metrics, "scales", scales)
 
 
 CASES = [

@@ -12,7 +12,7 @@ FLAT, PER_LAYER, ADAPTIVE, NORMALIZE = MODES = ("flat", "per_layer", "adaptive",
 STABILITY = 0.01
 """The share of the bound that is added to a norm before a gradient is divided by it."""
 
-_RATE, _QUANTILE = 0.2, 0.5
+_NEAR = 0.35
 _LEAST, _MOST = 1e-12, 1e12
 
 
@@ -21,14 +21,15 @@ class Bound:
 
     Attributes:
         parts: One bound for a record's whole gradient, or one for each trained parameter.
+        settled: The steps that an adaptive bound has been near the median, less those far from it.
     """
 
-    def __init__(self, value: object, mode: str) -> None:
+    def __init__(self, value: object, mode: str, settled: int = 0) -> None:
         if mode not in MODES:
             raise ConfigurationError(
                 f"clipping must be 'flat', 'per_layer', 'adaptive' or 'normalize'; got {mode!r}."
             )
-        self.mode, self.per_layer = mode, mode == PER_LAYER
+        self.mode, self.per_layer, self.settled = mode, mode == PER_LAYER, settled
         if not self.per_layer:
             self.parts = [checks.positive("max_grad_norm", value)]
         elif isinstance(value, Iterable):
@@ -58,10 +59,17 @@ class Bound:
         other.check(len(self.parts))
         return other
 
-    def adapted(self, clipped: float) -> Bound:
-        """A step towards the median norm, from the noised share above it (arXiv:1905.03871)."""
-        factor = math.exp(_RATE * min(max(clipped - _QUANTILE, -1), 1))
-        return self.changed_to(min(max(self.total * factor, _LEAST), _MOST))
+    def adapted(self, clipped: float, stddev: float) -> Bound:
+        """A step towards the median norm, from the noised share above it (arXiv:1905.03871).
+
+        The steps shrink near the median. It falls towards zero once a model fits most records, and
+        a bound that kept up with it would stop the model learning the others.
+        """
+        excess = min(max(clipped - 0.5, -0.5), 0.5)
+        settled = max(self.settled + (1 if abs(excess) < _NEAR else -1), 0)
+        rate = 1 / ((settled + 0.5) * max(10 * stddev, 1))
+        total = min(max(self.total * math.exp(rate * excess), _LEAST), _MOST)
+        return Bound(total, self.mode, settled)
 
 
 def describe(mode: str, least: float, most: float) -> str:

@@ -55,6 +55,7 @@ class History:
             "ranges": self._ranges,
             "has_gap": self._has_gap,
             "bound": self.bound.total if self.bound.mode == ADAPTIVE else None,
+            "settled": self.bound.settled,
             "set": self.bound.parts if is_set else None,
             "had_metrics": self.had_metrics,
             "metrics": self._metrics.saved() if self._metrics else None,
@@ -100,6 +101,7 @@ class History:
             return (
                 ranges.keys() <= set(MODES)
                 and all(0 < bound < math.inf for bound in bounds)
+                and saved.get("settled", 0) >= 0
                 and (
                     not saved.get("metrics")
                     or metrics.is_whole(saved["metrics"], entries.steps, kept)
@@ -114,7 +116,7 @@ class History:
         self._has_gap = bool(saved.get("has_gap", entries.steps))
         self.had_metrics = self._metrics is not None or bool(saved.get("had_metrics"))
         if self.bound.mode == ADAPTIVE and saved.get("bound"):
-            self.bound = self.bound.changed_to(saved["bound"])
+            self.bound = Bound(saved["bound"], ADAPTIVE, saved.get("settled", 0))
         if parts := saved.get("set"):
             is_alike = self.bound.per_layer and len(parts) == len(self.bound.parts)
             self.bound = self.bound.changed_to(parts if is_alike else math.hypot(*parts))

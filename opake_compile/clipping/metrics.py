@@ -39,7 +39,7 @@ class Metrics:
         wide = losses.to(torch.promote_types(losses.dtype, torch.float32))
         return wide.nan_to_num(0, 0, 0).clamp_(-self.max_loss, self.max_loss).sum()
 
-    def _scales(self) -> list[float]:
+    def scales(self) -> list[float]:
         """The noise on each mean, for a unit of the mechanism's own."""
         plan = self._ledger.plan
         unit = plan.noise_multiplier / (math.sqrt(SHARE) * plan.batch_size)
@@ -51,7 +51,7 @@ class Metrics:
         fresh = noise.draw(ledger.key(step, "metrics"), NoisePlace(0, 0, 0), 2, torch.float64)
         mixed, past = ledger.plan.noise.advance(step, fresh.numpy(), self._past)
         means = []
-        for total, scale, n in zip(sums, self._scales(), mixed.tolist(), strict=True):
+        for total, scale, n in zip(sums, self.scales(), mixed.tolist(), strict=True):
             grid = grid_for(scale)
             mean = total / ledger.plan.batch_size + scale * n
             means.append(mean.div_(grid).floor_().add_(0.5).mul_(grid))
@@ -68,7 +68,7 @@ class Metrics:
         if start == end:
             return {}
         spread, result = self._ledger.plan.noise.stddev_of_sum(start, end), {}
-        for name, total, scale in zip(NAMES, self._totals, self._scales(), strict=True):
+        for name, total, scale in zip(NAMES, self._totals, self.scales(), strict=True):
             result[name] = float(total) / (end - start)
             result[f"{name}_stderr"] = scale * spread / (end - start)
         self._since, self._totals = end, [0.0, 0.0]

@@ -150,7 +150,8 @@ class PrivateOptimizer(CompiledOptimizer):
         if self._metrics is not None:
             clipped, count_metrics = self._metrics.release(sums.tallies[:2])
             max_norm *= metrics.WIDENING
-            next_bound = bound.adapted(float(clipped)) if bound.mode == ADAPTIVE else bound
+            if bound.mode == ADAPTIVE:
+                next_bound = bound.adapted(float(clipped), self._metrics.scales()[1])
 
         def commit() -> None:
             self._history.note_step(next_bound)

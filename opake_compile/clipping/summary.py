@@ -46,7 +46,10 @@ class ClippingSummary:
 
 def _bound(bound: Bound) -> str:
     each = f", as {len(bound.parts)} bounds, one for each parameter" * bound.per_layer
-    how = {ADAPTIVE: ", which follows the median norm", NORMALIZE: ", to which each is scaled"}
+    how = {
+        ADAPTIVE: ", which moves towards the median norm",
+        NORMALIZE: ", to which each is scaled",
+    }
     return f"{bound.total:.4g} on each record's gradient{each}{how.get(bound.mode, '')}"
 
 

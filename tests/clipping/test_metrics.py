@@ -2,6 +2,8 @@
 
 import json
 import math
+import random
+import statistics
 
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ from clipping_tools import (
     uncaptured,
 )
 from helpers import ROOT, close, through_disk
+from opake_compile.clipping.bound import Bound
 from private_runs import NOISES
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss cannot be captured")
@@ -111,7 +114,9 @@ def test_a_resume_keeps_the_bound_the_metrics_and_their_noise(noise, layout):
     )
 
 
-@pytest.mark.parametrize("key, value", [("bound", -1.0), ("ranges", 3), ("metrics", {"past": []})])
+@pytest.mark.parametrize(
+    "key, value", [("bound", -1.0), ("settled", "3"), ("ranges", 3), ("metrics", {"past": []})]
+)
 def test_a_damaged_record_is_refused(key, value):
     run = private(clipping="adaptive")
     train(*run, 2)
@@ -131,6 +136,29 @@ def test_the_adaptive_bound_finds_the_median_norm(factor):
     run = private(opt=still, clipping="adaptive", size=24, steps=80, **options)
     train(*run)
     assert norms.quantile(0.35) < run[1].max_grad_norm < norms.quantile(0.65)
+
+
+def adapted(start, log_medians, stddev):
+    """The bounds, where norms are log-normal and the share of those above it has this noise."""
+    bound, draw = Bound(start, "adaptive"), random.Random(0)
+    for log_median in log_medians:
+        share = 1 - statistics.NormalDist(log_median).cdf(math.log(bound.total))
+        bound = bound.adapted(draw.gauss(share, stddev), stddev)
+        yield bound.total
+
+
+@pytest.mark.parametrize("start", [1e-3, 1e3])
+@pytest.mark.parametrize("stddev, steps", [(0.02, 30), (0.15, 60), (0.6, 300), (2.0, 3000)])
+def test_the_adaptive_bound_stays_at_the_median_through_noise(start, stddev, steps):
+    later = list(adapted(start, [0.0] * (2 * steps), stddev))[steps:]
+    assert statistics.mean(abs(math.log(bound)) for bound in later) < math.log(2)
+
+
+def test_a_settled_bound_lags_a_median_that_drifts_and_catches_one_that_is_far():
+    drift = [-step / 500 for step in range(500)]
+    bounds = list(adapted(1.0, drift + [-8.0] * 600, 0.02))
+    assert bounds[499] > 2 * math.exp(drift[-1])
+    assert math.log(bounds[-1]) == pytest.approx(-8, abs=0.5)
 
 
 @pytest.mark.parametrize("bound", [0.01, 100.0])
