@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import Any
+from unittest import mock
 
 import opake.optimizers
 import opake.random
@@ -67,6 +69,17 @@ def run(job: Job) -> None:
     memory(job, "independent noise", _rule(None), params, max_norm=SIGMA)
     if "opake" in job.peers:
         job.race({"independent noise": steps["independent noise"], "opake": _opakes(1, params)})
+
+
+def run_grid(job: Job) -> None:
+    """What rounding to the grid costs, beside the same step compiled without it."""
+    params = job.parameters()
+    module = importlib.import_module("opake_compile.passes.private_noise")
+    with mock.patch.object(module, "_to_midpoint", side_effect=lambda x, _: x) as unrounded:
+        without = _ours(None, params)
+        without()
+    unrounded.assert_called()
+    job.race({"without the grid": without, "with it": _ours(None, params)})
 
 
 def run_bands(job: Job) -> None:

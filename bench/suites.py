@@ -150,6 +150,7 @@ SUITES: dict[str, tuple[Callable[[Job], None], tuple[str, ...]]] = {
     "sharded": (sharded.run, ("gpt2",)),
     "compile": (cold.run, ("lora",)),
     "private": (private.run, ("gpt2", "lora")),
+    "grid": (private.run_grid, ("gpt2",)),
     "bands": (private.run_bands, ("gpt2",)),
     "whole_step": (whole_step.run, tuple(tasks.TASKS)),
     "step_memory": (whole_step.run_memory, ("minilm",)),

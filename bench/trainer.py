@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import runpy
 import statistics
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from bench.harness import Job
 
+_EXAMPLE = Path(__file__).parents[1] / "examples/with_trainer.py"
 _WARM, _TIMED, _ROUNDS = 3, 12, 2
 
 
 def _seconds_a_step(job: Job, is_private: bool) -> float:
     import transformers
 
-    from examples.with_trainer import make_trainer
-
+    make_trainer = runpy.run_path(str(_EXAMPLE))["make_trainer"]
     times: list[float] = []
 
     class Clock(transformers.TrainerCallback):

@@ -21,7 +21,7 @@ SETTINGS = {
     "num_train_epochs": 1,
     "per_device_train_batch_size": 16,
     "gradient_accumulation_steps": 2,
-    "learning_rate": 2e-3,
+    "learning_rate": 1.5e-2,
     "logging_steps": 10,
     "save_steps": 10,
     "eval_strategy": "epoch",

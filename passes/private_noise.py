@@ -20,6 +20,10 @@ _PLAN = Option(
 )
 
 
+def _to_midpoint(value: Value, grid: Value) -> Value:
+    return ((value * (1 / grid)).floor() + 0.5) * grid
+
+
 @graph_pass({"privacy": _PLAN})
 def private_noise(graph: RuleGraph) -> None:
     """Replace `g` with `g + scale·n`, where `n` mixes fresh noise `z` with earlier noise.
@@ -65,7 +69,7 @@ def private_noise(graph: RuleGraph) -> None:
     scale, grid = graph.scalar(spec.SCALE), graph.scalar(spec.GRID)
 
     def add_noise(g: Value) -> Value:
-        noised = graph.mark(marks.noised, (((g + scale * n) * (1 / grid)).floor() + 0.5) * grid)
+        noised = graph.mark(marks.noised, _to_midpoint(g + scale * n, grid))
         noised.node.meta["label"] = noised.operand.node.meta["label"] = "noised_g"
         return noised
 
