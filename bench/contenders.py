@@ -89,6 +89,7 @@ def foreach_clip21(params: Params, lr: float, beta: float, tau: float, stddev: f
 def memory(job: Job, name: str, opt: Any, params: Params, **given: Any) -> None:
     """The peak of a new optimizer's first steps. Its kernels exist, so no compiler runs."""
     optimizer = oc.compile(opt, params)
-    step = functools.partial(optimizer.step, **given or {"noise_stddev": SIGMA})
+    grads = {name: param.grad for name, param in params.items()}  # a private step drops `.grad`
+    step = functools.partial(optimizer.step, grads=grads, **given or {"noise_stddev": SIGMA})
     extra = (job.peak_growth(lambda: (step(), step())) - state_bytes(optimizer)) / 2**20
     job.report(f"{name}: peak memory", f"{extra:9.1f} MB beyond the state", mb=extra)

@@ -159,6 +159,9 @@ def test_a_passing_failure_of_inductor_is_not_remembered(fresh, monkeypatch, tmp
 @pytest.mark.filterwarnings("error:opake_compile")
 @pytest.mark.parametrize("less", [0, 1])
 def test_a_trial_does_not_fail_on_a_divisor_of_its_own_making(fresh, monkeypatch, less):
+    if less and torch.__version__ < "2.12":
+        pytest.skip("Inductor of torch 2.11 also divides the lanes beyond a tensor's end")
+
     @oc.rule
     def rule(g, p, state):
         count = state.read("count", torch.full_like(p, 4, dtype=torch.int64))

@@ -14,8 +14,9 @@ def on(device, make):
 
 @pytest.mark.parametrize("make", stock_models.ALL)
 def test_a_stock_model_is_captured_and_matches_the_definition(make, device):
+    copies_its_config = make is stock_models.t5 and torch.__version__ < "2.12"
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        check(*on(device, make))
+        check(*on(device, make), is_captured=not copies_its_config)
 
 
 @pytest.mark.parametrize(
