@@ -17,7 +17,7 @@ def main(results: Path, out: Path) -> None:
         (r["model"], r["name"]): r["ratio"] for r in rows if r["suite"] == "rules" and "ratio" in r
     }
     models = list(dict.fromkeys(model for model, _ in ratios))
-    figure = Figure((4 * len(models), 4.6), layout="constrained")
+    figure = Figure((3 + 3 * len(models), 4.6), layout="constrained")
     panels = figure.subplots(1, len(models), sharex=True, sharey=True, squeeze=False)[0]
     for axes, model in zip(panels, models, strict=True):
         for shift, label, prefix in ((-0.2, "opake_compile", ""), (0.2, "Opake", "opake ")):

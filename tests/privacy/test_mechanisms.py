@@ -135,7 +135,9 @@ def take(driver, steps):
     return driver
 
 
-@pytest.mark.parametrize("source, target", [(a, b) for a in FRONTS for b in {a, InPlace}])
+@pytest.mark.parametrize(
+    "source, target", [*dict.fromkeys((a, b) for a in FRONTS for b in (a, InPlace))]
+)
 @pytest.mark.parametrize(
     "saved, given",
     [
