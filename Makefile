@@ -8,7 +8,8 @@ DEVICE ?= cuda
 BIN := $(VENV)/bin
 FAST := checkpoints frontend graph inplace optimizers passes runtime \
 	$(patsubst %,clipping/test_%.py,clipping make_private units) \
-	$(patsubst %,privacy/test_%.py,mechanisms plans) $(patsubst %,tracing/test_%.py,language rules)
+	privacy/test_mechanisms.py $(patsubst %,tracing/test_%.py,language rules)
+NOT_FAST := eight_bit soap torchopt
 
 # For a machine that has its own torch and NumPy, and no network. Once `make wheels` has filled
 # $(WHEELS), test-gpu and bench-gpu install from there, on top of what $(PYTHON) has.
@@ -38,7 +39,7 @@ test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-fast:
-	$(MAKE) test ARGS="--fast $(FAST:%=tests/%) $(ARGS)"
+	$(MAKE) test ARGS="--fast $(FAST:%=tests/%) $(NOT_FAST:%=--ignore-glob=*/test_%*) $(ARGS)"
 
 test-slow:
 	$(MAKE) test ARGS="-m slow $(ARGS)"
