@@ -21,7 +21,8 @@ _PLAN = Option(
 
 
 def _to_midpoint(value: Value, grid: Value) -> Value:
-    return ((value * (1 / grid)).floor() + 0.5) * grid
+    cell: Value = (value * (1 / grid)).floor()
+    return (cell + 0.5) * grid
 
 
 @graph_pass({"privacy": _PLAN})
