@@ -27,6 +27,11 @@ def fused(params: Params) -> torch.optim.Optimizer:
     return optimizer
 
 
+def gradients(params: Params) -> dict[str, Any]:
+    """To pass as `grads=`. A private step that read `.grad` would drop it for every contender."""
+    return {name: param.grad for name, param in params.items()}
+
+
 def in_place(opt: Any, params: Params) -> tuple[Step, torch.optim.Optimizer]:
     """`oc.compile`, and its step with σ."""
     optimizer = oc.compile(opt, params)
@@ -36,7 +41,7 @@ def in_place(opt: Any, params: Params) -> tuple[Step, torch.optim.Optimizer]:
 def functional(opt: Any, params: Params) -> Step:
     """A pure `update` and then `apply_updates`, for ours or Opake's."""
     state = opt.init(params)
-    grads = opake.types.NoisedPytree({k: p.grad for k, p in params.items()}, 1.0, SIGMA)
+    grads = opake.types.NoisedPytree(gradients(params), 1.0, SIGMA)
 
     def step() -> None:
         nonlocal state
@@ -89,7 +94,7 @@ def foreach_clip21(params: Params, lr: float, beta: float, tau: float, stddev: f
 def memory(job: Job, name: str, opt: Any, params: Params, **given: Any) -> None:
     """The peak of a new optimizer's first steps. Its kernels exist, so no compiler runs."""
     optimizer = oc.compile(opt, params)
-    grads = {name: param.grad for name, param in params.items()}  # a private step drops `.grad`
-    step = functools.partial(optimizer.step, grads=grads, **given or {"noise_stddev": SIGMA})
+    given = given or {"noise_stddev": SIGMA}
+    step = functools.partial(optimizer.step, grads=gradients(params), **given)
     extra = (job.peak_growth(lambda: (step(), step())) - state_bytes(optimizer)) / 2**20
     job.report(f"{name}: peak memory", f"{extra:9.1f} MB beyond the state", mb=extra)

@@ -13,7 +13,7 @@ import opake.types
 import torchopt
 
 import opake_compile as oc
-from bench.contenders import CORRECTED, FUSED, Step, fused, memory
+from bench.contenders import CORRECTED, FUSED, Step, fused, gradients, memory
 from bench.harness import SIGMA, Job, Params, must_move
 
 _STEPS = 10_000
@@ -27,8 +27,8 @@ def _rule(noise: Any) -> oc.Transformation:
 
 
 def _ours(noise: Any, params: Params) -> Step:
-    grads = {name: param.grad for name, param in params.items()}  # a private step drops `.grad`
-    return functools.partial(oc.compile(_rule(noise), params).step, grads=grads, max_norm=SIGMA)
+    step = oc.compile(_rule(noise), params).step
+    return functools.partial(step, grads=gradients(params), max_norm=SIGMA)
 
 
 def _opakes(bands: int, params: Params) -> Step:
@@ -36,7 +36,7 @@ def _opakes(bands: int, params: Params) -> Step:
     from opake.dpftrl.noise import bsr_strategy, mf_gaussian_noise
     from opake.dpsgd.noise import gaussian_noise
 
-    grads, key = {name: param.grad for name, param in params.items()}, opake.random.key(0)
+    grads, key = gradients(params), opake.random.key(0)
     if bands == 1:
         noise, noise_state = gaussian_noise(noise_multiplier=1.0, key=key)
     else:

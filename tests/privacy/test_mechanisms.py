@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import opake_compile as oc
-from helpers import EAGER, FRONTS, InPlace, clone, same, tensors, through_disk
+from helpers import EAGER, FRONTS, Functional, InPlace, clone, same, tensors, through_disk
 from opake_compile.privacy import auto, banded, blt, choices, lambda_cgd, toeplitz, total_epsilon
 from opake_compile.privacy.mechanisms import Banded, BufferedToeplitz
 from private_runs import batches, clipped, epsilon, private
@@ -136,7 +136,7 @@ def take(driver, steps):
 
 
 @pytest.mark.parametrize(
-    "source, target", [*dict.fromkeys((a, b) for a in FRONTS for b in (a, InPlace))]
+    "source, target", [(Functional, Functional), (Functional, InPlace), (InPlace, InPlace)]
 )
 @pytest.mark.parametrize(
     "saved, given",
